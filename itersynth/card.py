@@ -1,0 +1,50 @@
+"""Finding a checkpoint, and its card: the file itersynth.json, which says how the model likes to be run."""
+
+from pathlib import Path
+from typing import Any
+
+from itersynth.errors import UserError
+from itersynth.storage import check_format, digest, file_digest, read_json
+
+TINY = Path(__file__).parent / "tiny"
+CARD = "itersynth.json"
+
+
+def is_server(model: str) -> bool:
+    return model.startswith(("http://", "https://"))
+
+
+def locate(model: str) -> Path:
+    """The folder of `tiny`, of a path, or of a hub name, which is downloaded once."""
+    if model == "tiny":
+        return TINY
+    if Path(model).is_dir():
+        return Path(model)
+    if model.count("/") != 1 or model.startswith((".", "/")) or Path(model).parent.is_dir():
+        raise UserError(f"{model}: no such checkpoint folder")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors", "*.jinja"]))
+    except Exception as error:  # the hub's client raises many kinds, and they mean the same to us
+        raise UserError(f"{model}: no such folder, and the hub gave: {str(error).splitlines()[0]}") from None
+
+
+def read_card(folder: Path) -> dict[str, Any]:
+    """Sections of default settings: `all`, and one for each script. Other people's checkpoints have none."""
+    card = read_json(folder / CARD) if (folder / CARD).exists() else {}
+    check_format(card, folder / CARD)
+    return card
+
+
+def model_digest(model: str) -> str:
+    """Of a checkpoint's config and of the end of each weight file, which any training changes."""
+    if is_server(model) or model == "teacher":
+        return model
+    folder = locate(model)
+    parts = [file_digest(folder / "config.json")]
+    for path in sorted(folder.glob("model*.safetensors")):
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 2**20))
+            parts.append(file.read().hex())
+    return digest(parts)

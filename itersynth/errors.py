@@ -1,0 +1,13 @@
+"""The faults that the program tells apart, because each has a different consequence."""
+
+
+class UserError(Exception):
+    """Something the user can put right. The scripts print it as one line and stop."""
+
+
+class ServiceDown(Exception):
+    """A tool, policy or judge still fails after its retries. The episode is void, not wrong."""
+
+
+class ContextFull(Exception):
+    """The prompt leaves no room for a reply. The episode ends, and is wrong."""

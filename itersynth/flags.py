@@ -1,0 +1,79 @@
+"""A dataclass as a command line, and a fault as one line. Nothing here imports torch: --help is instant."""
+
+import argparse
+import dataclasses
+import math
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
+
+from itersynth.errors import ServiceDown, UserError
+
+T = TypeVar("T")
+
+
+def flag(
+    default: T,
+    about: str,
+    *,
+    choices: Sequence[str] | None = None,
+    low: float | None = 0,
+    high: float = math.inf,
+    free: bool = False,
+) -> T:
+    """A setting. A tuple takes several values; a `free` one may change when a run is resumed."""
+    metadata = {"about": about, "choices": choices, "low": -math.inf if low is None else low, "high": high, "free": free}
+    return cast(T, dataclasses.field(default=default, metadata=metadata))
+
+
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see --help)")
+
+
+def parse_flags(settings: Any, about: str | None, several: Sequence[str] = ()) -> dict[str, Any]:
+    """The flags that were given, and only those. The ones named in `several` take more than one value here."""
+    parser = _Parser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    fields = {field.name: field for field in dataclasses.fields(settings)}
+    for owner in settings.__mro__[:-1]:  # a script's own flags first, then a group for each base class
+        group = parser.add_argument_group(owner.__name__.removesuffix("Flags").lower())
+        for name in [name for name in vars(owner).get("__annotations__", {}) if name in fields]:
+            field = fields.pop(name)
+            default, choices = field.default, field.metadata["choices"]
+            options: dict[str, Any] = {"choices": choices, "metavar": None if choices else name.split("_")[-1].upper()}
+            if isinstance(default, bool):
+                options = {"action": argparse.BooleanOptionalAction}
+            elif isinstance(default, tuple):
+                options["nargs"], default = "+", " ".join(default)
+            else:
+                options |= {"type": type(default), "nargs": "+" if name in several else None}
+            text = field.metadata["about"] + (f" [{default}]" if default != "" else "")
+            group.add_argument(dashed(name), default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options)
+    given = vars(parser.parse_args())
+    for field in dataclasses.fields(settings):
+        value, low, high = given.get(field.name), field.metadata["low"], field.metadata["high"]
+        if isinstance(value, int | float) and not (low <= value <= high and math.isfinite(value)):
+            raise UserError(f"{dashed(field.name)} is {value}, but must be from {low:g} to {high:g}")
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+
+
+def run_script(main: Callable[[], None]) -> None:
+    # Ctrl-C ends the process at once, as SIGTERM does, even inside a collective. Every write survives that.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        return main()
+    except (UserError, ServiceDown) as error:
+        cause = str(error)
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except ModuleNotFoundError as error:
+        cause = f"this needs the {error.name} package: pip install {error.name}"
+    sys.stdout.flush()
+    print("error:", " ".join(cause.split()), file=sys.stderr, flush=True)
+    os._exit(1)  # without waiting for requests in flight, or for the other ranks

@@ -1,0 +1,139 @@
+"""The settings that several scripts share. Each script adds its own at its top.
+
+A flag beats the checkpoint's card, which beats the default here. These defaults are the papers' settings
+and suit a real model; the tiny model's are in its card, and apply to nothing else.
+"""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from itersynth.card import CARD, is_server, locate, read_card
+from itersynth.errors import UserError
+from itersynth.flags import dashed, flag
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "itersynth")
+# Where the benchmarks' answers are published.
+BLOCKED = ("huggingface.co/datasets", "huggingface.co/spaces", "hf.co/datasets", "browsecomp", "xbench", "gaia-bench")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    model: str = flag("tiny", "a folder, a hub name, tiny or, except in training, teacher or a chat server's base URL")
+    out: str = flag("", "folder for the results [runs/ and the script's name]", free=True)
+    seed: int = flag(0, "decides the order of the data and every sampled token", low=None)
+    dtype: str = flag(
+        "auto", "of the arithmetic; auto is bfloat16 on a GPU, else float32", choices=("auto", "float32", "bfloat16")
+    )
+    agent: str = flag("itersynth", "the loop to run", choices=("itersynth", "iterresearch", "react"))
+    prompts: str = flag("full", "brief leaves out the instructions, for a tuned model", choices=("full", "brief"))
+    thinking: bool = flag(True, "let a model that can think do so")
+    max_context: int = flag(32768, "tokens in a prompt and its reply, up to the model's own limit", low=16)
+    cache_dir: str = flag(str(CACHE), "for search indexes, tool replies and verdicts", free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentFlags:
+    data: str = flag("", "a file of questions [the generated world]")
+    limit: int = flag(0, "use only the first questions; 0 is all")
+    max_rounds: int = flag(30, "tool calls before the model is told to answer")
+    max_new_tokens: int = flag(0, "in one reply; 0 is 8,192 where a summary is written, else 4,096")
+    temperature: float = flag(0.6, "0 is greedy")
+    top_k: int = flag(20, "0 is off")
+    top_p: float = flag(0.95, "1 is off", low=1e-6, high=1)
+    resample_malformed: int = flag(0, "times to draw a malformed action again")
+    resample_unanswered: int = flag(0, "times to rerun an episode that gave no answer")
+    repair: bool = flag(False, "mend a tool call that is nearly right and go on; for a teacher")
+    api_model: str = flag("", "the model's name on the --model server")
+    planner_model: str = flag("", "role swap: another model as the Planner, given as for --model")
+    planner_api_model: str = flag("", "its name on a server")
+    synthesizer_model: str = flag("", "role swap: another model as the Synthesizer")
+    synthesizer_api_model: str = flag("", "its name on a server")
+    in_flight: int = flag(256, "episodes that each rank runs at once", low=1, free=True)
+    kv_cache_gb: float = flag(40.0, "cap on the KV cache; free memory caps it too, and a CPU uses 2 at most", free=True)
+
+    def reply_limit(self, role: str) -> int:
+        return self.max_new_tokens or (8192 if role in ("synthesizer", "researcher") else 4096)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFlags:
+    corpus: str = flag("", "a file of passages, for local search [the generated world's]")
+    search: str = flag("local", "the search engine", choices=("local", "serper", "searxng", "retriever"))
+    search_url: str = flag("", "its base URL; Serper has a default")
+    tools: tuple[str, ...] = flag((), "any of search, visit, scholar and python [search, and visit where possible]")
+    results: int = flag(5, "hits for each query", low=1)
+    snippet_chars: int = flag(1000, "of each hit", low=1)
+    page_chars: int = flag(20000, "of a visited page, after extraction", low=1)
+    reader_url: str = flag("https://r.jina.ai", "the Jina Reader that fetches web pages")
+    extractor_model: str = flag("", "a model that keeps what serves the goal of a visit [keep the best paragraphs]")
+    extractor_api_model: str = flag("", "its name on a server")
+    block: tuple[str, ...] = flag(BLOCKED, "URLs that contain any of these are neither shown nor read")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceFlags:
+    judge: str = flag("rule", "rule, or an LLM judge, given as for --model")
+    judge_api_model: str = flag("", "its name on a server")
+    rubrics: str = flag("", "a folder with your own planner.toml and synthesizer.toml, for the LLM judge")
+    cache: str = flag(
+        "off", "store tool replies and verdicts; replay sends no request", choices=("on", "off", "replay"), free=True
+    )
+    concurrency: int = flag(64, "requests in flight, over the whole job", low=1, free=True)
+    timeout: float = flag(600.0, "seconds for a model's reply; a tool gets 60 at most", low=0.01, free=True)
+    retries: int = flag(6, "of a request that failed, with waits that double from half a second", free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ModelFlags, AgentFlags, ToolFlags, ServiceFlags):
+    """All that it takes to run and judge episodes."""
+
+    def __post_init__(self) -> None:
+        if (self.planner_model or self.synthesizer_model) and self.agent != "itersynth":
+            raise UserError("role swap needs --agent itersynth: the other agents have one role")
+        if self.search != "local" and self.corpus:
+            raise UserError(f"--corpus is for local search, not --search {self.search}")
+        if self.search == "local" and self.search_url:
+            raise UserError("--search-url needs --search serper, searxng or retriever")
+        if self.search == "local" and self.data and not self.corpus:
+            raise UserError("--data needs something to search: --corpus FILE, or --search and a web engine")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectFlags(Settings):
+    group_size: int = flag(1, "episodes for each question", low=1)
+    keep_tokens: bool = flag(False, "store each turn's token ids and log-probabilities too")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainFlags(ModelFlags):
+    optimizer: str = flag("adamw", "muon is for training from random weights", choices=("adamw", "muon"))
+    weight_decay: float = flag(0.1, "of the matrices")
+    max_grad_norm: float = flag(1.0, "gradients are clipped to this", low=1e-9)
+    micro_batch_tokens: int = flag(
+        0, "a longer sample goes alone, with activations recomputed; 0 is 4,096 on a GPU, else 1,024", free=True
+    )
+    save_every: int = flag(10, "steps between checkpoints; 0 saves at the end only", free=True)
+    keep_checkpoints: int = flag(2, "older ones are deleted", low=1, free=True)
+
+
+S = TypeVar("S", bound=ModelFlags)
+
+
+def resolve(kind: type[S], given: dict[str, Any], script: str) -> S:
+    """The settings of `script`, from the flags that were given and the model's card."""
+    for name, value in given.items():
+        if isinstance(value, str) and is_server(value) and ("@" in urlsplit(value).netloc or "?" in value):
+            raise UserError(f"{dashed(name)} is saved with the run, so it can't hold a key; use the environment")
+    model = given.get("model", "tiny")
+    if issubclass(kind, TrainFlags) and (is_server(model) or model == "teacher"):
+        raise UserError(f"--model {model} can't be trained: give a checkpoint folder or a hub name")
+    card = {} if is_server(model) or model == "teacher" else read_card(locate(model))
+    names = {field.name for field in dataclasses.fields(kind)}
+    if unknown := card.get(script, {}).keys() - names:
+        raise UserError(f"{locate(model) / CARD}: {script} has no setting {min(unknown)}")
+    shared = {name: value for name, value in card.get("all", {}).items() if name in names}
+    return kind(**{"out": f"runs/{script}"} | shared | card.get(script, {}) | given)
