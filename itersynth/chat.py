@@ -1,0 +1,66 @@
+"""Messages to token ids, in ChatML. Outside text never becomes a control token."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from itersynth.episode import Message
+from itersynth.errors import UserError
+from itersynth.storage import read_json
+
+
+class Chat:
+    def __init__(self, folder: Path, thinking: bool = True) -> None:
+        spec = read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
+        try:
+            self.tokenizer = Tokenizer.from_str(json.dumps(spec))
+            # Qwen3's <think> and <tool_call> are added tokens that are not flagged special. Only a
+            # tokenizer that has no added tokens at all spells them out as the text they are.
+            self.plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise UserError(f"{folder / 'tokenizer.json'} is not a tokenizer: {error}") from None
+        self.tokenizer.encode_special_tokens = True  # ChatML's frame comes from `prompt` alone, by id
+        self.vocabulary: int = self.tokenizer.get_vocab_size()
+        self.start, self.end, end_of_text = map(
+            self.tokenizer.token_to_id, ("<|im_start|>", "<|im_end|>", "<|endoftext|>")
+        )
+        if self.start is None or self.end is None:
+            raise UserError(f"{folder}: the tokenizer has no <|im_start|> and <|im_end|>; only ChatML is supported")
+        self.stops = frozenset({self.end, end_of_text} - {None})
+        self.encode = functools.lru_cache(256)(self._encode)  # a prompt is measured, then sampled
+
+        template = _template(folder)
+        self.opening = ""  # what the prompt says on the model's behalf
+        if "enable_thinking" in template:  # Qwen3 can do either
+            self.opening = "" if thinking else "<think>\n\n</think>\n\n"
+        elif "assistant\\n<think>\\n'" in template:  # Thinking-2507 always thinks
+            self.opening = "<think>\n" if thinking else "<think>\n\n</think>\n\n"
+
+    def _encode(self, text: str, outside: bool = False) -> list[int]:
+        return list((self.plain if outside else self.tokenizer).encode(text, add_special_tokens=False).ids)
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        ids = []
+        for role, content in messages:
+            ids += [self.start, *self.encode(f"{role}\n{content}", role == "user"), self.end, *self.encode("\n")]
+        return [*ids, self.start, *self.encode(f"assistant\n{self.opening}")]
+
+    def response(self, text: str) -> list[int]:
+        """Someone else's reply as the ids to train on, the stop token included."""
+        if self.opening == "<think>\n":
+            text = text.removeprefix("<think>").lstrip("\n")
+        return [*self.encode(text), self.end]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text = self.tokenizer.decode([i for i in ids if i not in self.stops], skip_special_tokens=False)
+        return self.opening + text if self.opening == "<think>\n" else str(text)
+
+
+def _template(folder: Path) -> str:
+    if (folder / "chat_template.jinja").exists():
+        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
+    settings = folder / "tokenizer_config.json"
+    return str(read_json(settings).get("chat_template", "")) if settings.exists() else ""

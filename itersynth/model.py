@@ -1,0 +1,119 @@
+"""Qwen3, and SmolLM2, which is the same without the q/k norm.
+
+One definition serves sampling and training. Tokens arrive as one flat sequence with no padding, and the
+caller brings the two things that differ: how queries find their keys, and what to make of the last states.
+
+Shapes: T tokens, C hidden size, H query heads, G key/value heads, D head size.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from itersynth.attention import fused
+
+Result = TypeVar("Result")
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q [T, H, D], k and v [T, G, D] → [T, H, D]
+
+
+@dataclass(frozen=True)
+class Config:
+    """Named as in a checkpoint's config.json."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    rope_theta: float
+    max_position_embeddings: int
+    tie_word_embeddings: bool
+    qk_norm: bool
+
+
+def rope_table(positions: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+    """cos and sin, each [T, 1, D]. In float64: at position 30,000, float32 angles are off by 0.002."""
+    # angle_{p,j} = p · θ^(−2j/D)
+    exponent = torch.arange(0, config.head_dim, 2, dtype=torch.float64, device=positions.device) / config.head_dim
+    angle = positions[:, None, None] * config.rope_theta**-exponent
+    cos, sin = angle.cos(), angle.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+@fused
+def rotate(x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
+    """Normalise each head (Qwen3 only), then apply RoPE, which pairs channel j with j + D/2."""
+    if gain is not None:
+        x = F.rms_norm(x, gain.shape, gain, eps)
+    # (x₁, x₂) → (x₁ cos − x₂ sin, x₂ cos + x₁ sin)
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
+@fused
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Config, index: int) -> None:
+        super().__init__()
+        self.config, self.index = config, index
+        C, D = config.hidden_size, config.head_dim
+        H, G = config.num_attention_heads, config.num_key_value_heads
+        self.heads = [H, G, G]
+        self.attention_norm = nn.RMSNorm(C, config.rms_norm_eps)
+        self.qkv = nn.Linear(C, (H + 2 * G) * D, bias=False)
+        self.q_gain = nn.Parameter(torch.ones(D)) if config.qk_norm else None
+        self.k_gain = nn.Parameter(torch.ones(D)) if config.qk_norm else None
+        self.out = nn.Linear(H * D, C, bias=False)
+        self.mlp_norm = nn.RMSNorm(C, config.rms_norm_eps)
+        self.gate_up = nn.Linear(C, 2 * config.intermediate_size, bias=False)
+        self.down = nn.Linear(config.intermediate_size, C, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        q, k, v = self.qkv(self.attention_norm(x)).view(len(x), -1, self.config.head_dim).split(self.heads, 1)
+        q = rotate(q, self.q_gain, self.config.rms_norm_eps, cos, sin)
+        k = rotate(k, self.k_gain, self.config.rms_norm_eps, cos, sin)
+        x = x + self.out(attend(self.index, q, k, v).flatten(1))
+        return x + self.down(swiglu(self.gate_up(self.mlp_norm(x))))
+
+
+class Model(nn.Module):
+    def __init__(self, config: Config, vocabulary: int) -> None:
+        super().__init__()
+        self.config = config
+        self.vocabulary = vocabulary  # the tokenizer's size; the head may have spare rows beyond it
+        self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
+        self.layers = nn.ModuleList(Layer(config, i) for i in range(config.num_hidden_layers))
+        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        # A tied head is no second parameter, so sharding can't untie it.
+        self.head = None if config.tie_word_embeddings else nn.Parameter(torch.empty_like(self.embedding))
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        readout: Callable[[Tensor, Callable[[Tensor], Tensor]], Result],
+        recompute: bool = False,
+    ) -> Result:
+        """Returns readout(states [T, C], logits), so that only the positions it needs are projected."""
+        x = F.embedding(tokens, self.embedding)
+        cos, sin = (table.to(x.dtype) for table in rope_table(positions, self.config))
+        for layer in self.layers:
+            x = checkpoint(layer, x, cos, sin, attend, use_reentrant=False) if recompute else layer(x, cos, sin, attend)
+        return readout(x, self.logits)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """Spare rows are cut here, for sampler and loss alike; after the product, whose shape stays aligned."""
+        head = self.embedding if self.head is None else self.head
+        return F.linear(self.norm(states), head)[:, : self.vocabulary].float()

@@ -1,0 +1,143 @@
+"""Sampling with continuous batching: a request joins when there is room, and leaves when it is done."""
+
+import random
+from collections import deque
+from collections.abc import Collection
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from itersynth.attention import Span, SpanAttention
+from itersynth.kv_cache import KVCache, Lease, affordable_tokens
+from itersynth.model import Model
+from itersynth.policy import Sampling
+
+MAX_ROWS = 256  # requests in one step
+MAX_PREFILL = 4096  # prompt tokens in one step, unless a single prompt is longer
+
+
+def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """A token for each row, and its log-probability after temperature but before top-k and top-p.
+
+    Each row brings its own uniform number, so what it draws does not depend on the other rows.
+    """
+    temperature, top_k, top_p = sampling
+    logprobs = (logits / (temperature or 1.0)).log_softmax(-1)
+    if temperature == 0:
+        logprob, token = logprobs.max(-1)
+        return token, logprob
+    p, order = logprobs.exp(), None
+    if top_k or top_p < 1:
+        p, order = p.topk(min(top_k or p.shape[1], p.shape[1]))
+        p = p * (p.cumsum(-1) - p < top_p * p.sum(-1, keepdim=True))
+    # Inverse transform: the first token at which the running sum reaches u · total, with u in (0, 1].
+    cumulative = p.cumsum(-1)
+    token = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:]).clamp(max=p.shape[1] - 1)
+    token = token if order is None else order.gather(1, token)
+    return token[:, 0], logprobs.gather(1, token)[:, 0]
+
+
+class Request:
+    lease: Lease
+
+    def __init__(self, prompt: list[int], max_tokens: int, seed: int) -> None:
+        self.prompt, self.tokens, self.most = prompt, list(prompt), len(prompt) + max_tokens
+        self.logprobs: list[float] = []
+        self.rng = random.Random(seed)
+
+    @property
+    def response(self) -> list[int]:
+        return self.tokens[len(self.prompt) :]
+
+
+class Sampler:
+    def __init__(self, model: Model, sampling: Sampling, stops: Collection[int], window: int, cache_gb: float) -> None:
+        self.model, self.stops, self.window = model, stops, window
+        self.draw = partial(draw, sampling=sampling)
+        # One whole window always fits, so the oldest request can always finish.
+        self.cache = KVCache(model, max(window, min(affordable_tokens(model, cache_gb), MAX_ROWS * window)))
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.graphs = None
+        if model.embedding.is_cuda:
+            from itersynth.gpu_decode import DecodeGraphs
+
+            self.graphs = DecodeGraphs(model, self.cache, self.draw, window)
+
+    def add(self, request: Request) -> None:
+        if not 0 < len(request.prompt) < request.most <= self.window:
+            raise ValueError(f"a request needs a prompt and room for a reply, within {self.window} tokens")
+        self.waiting.append(request)
+
+    def generate(self, requests: list[Request]) -> None:
+        for request in requests:
+            self.add(request)
+        while self.waiting or self.running:
+            self.step()
+
+    @torch.inference_mode()
+    def step(self) -> list[Request]:
+        """Draw one more token for each request that has room. Return those that finished."""
+        admitted = self._admit()
+        # On a GPU, prompts get a step of their own, so that all decoding goes through the graph.
+        rows = admitted if self.graphs and admitted else self._make_room()
+        uniform = np.array([1 - row.rng.random() for row in rows], np.float32)
+        if self.graphs and not admitted:
+            tokens, logprobs = self.graphs.run([row.tokens[-1] for row in rows], [row.lease for row in rows], uniform)
+        else:
+            tokens, logprobs = self._forward(rows, uniform)
+
+        finished = []
+        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            row.lease.filled = len(row.tokens)
+            row.tokens.append(token)
+            row.logprobs.append(logprob)
+            if token in self.stops or len(row.tokens) == row.most:
+                self.cache.close(row.lease)
+                self.running.remove(row)
+                finished.append(row)
+        return finished
+
+    def _admit(self) -> list[Request]:
+        """Start waiting requests, in order, while a free block remains for each one that is running."""
+        admitted: list[Request] = []
+        prefill = 0
+        while self.waiting and len(self.running) < MAX_ROWS and prefill < MAX_PREFILL:
+            request = self.waiting[0]
+            request.lease = self.cache.open(request.tokens, request.most)
+            if not self.cache.extend(request.lease, request.tokens, spare=len(self.running)):
+                self.cache.close(request.lease)
+                break
+            prefill += len(request.tokens) - request.lease.filled
+            admitted.append(request)
+            self.running.append(self.waiting.popleft())
+        return admitted
+
+    def _make_room(self) -> list[Request]:
+        """Give each running request a slot. If the cache is full, the youngest waits, and later catches up."""
+        done = 0
+        while done < len(self.running):
+            if self.cache.extend(self.running[done].lease, self.running[done].tokens):
+                done += 1
+            else:
+                self.cache.close(self.running[-1].lease)
+                self.waiting.appendleft(self.running.pop())
+        return list(self.running)
+
+    def _forward(self, rows: list[Request], uniform: np.ndarray) -> tuple[Tensor, Tensor]:
+        """One pass over every token that the cache lacks: whole prompts and single tokens alike."""
+        device = self.model.embedding.device
+        spans = [Span(row.lease.slots[: len(row.tokens)], len(row.tokens) - row.lease.filled) for row in rows]
+        tokens = [token for row in rows for token in row.tokens[row.lease.filled :]]
+        positions = [position for row in rows for position in range(row.lease.filled, len(row.tokens))]
+        slots = torch.from_numpy(np.concatenate([span.slots[-span.fresh :] for span in spans])).to(device)
+        last = torch.from_numpy(np.cumsum([span.fresh for span in spans]) - 1).to(device)
+        attention = SpanAttention(spans, device)
+        logits = self.model(
+            *torch.from_numpy(np.array([tokens, positions])).to(device),
+            lambda layer, q, k, v: attention(layer, q, *self.cache.write(layer, slots, k, v)),
+            lambda states, logits: logits(states[last]),
+        )
+        return self.draw(logits, torch.from_numpy(uniform).to(device))
