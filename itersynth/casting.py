@@ -1,0 +1,62 @@
+"""From a flag such as --judge or --planner-model to the policy that it names."""
+
+from urllib.parse import urlsplit
+
+from itersynth.card import is_server, locate
+from itersynth.distributed import compute_dtype, local_device
+from itersynth.errors import UserError
+from itersynth.policy import Policy, Sampling
+from itersynth.remote_policy import RemotePolicy
+from itersynth.services import Services, api_key
+from itersynth.settings import Settings
+
+
+def _cast(s: Settings) -> dict[str, tuple[str, str]]:
+    """For each use, the model and its name on a server."""
+    return {
+        "model": (s.model, s.api_model),
+        "planner": (s.planner_model, s.planner_api_model),
+        "synthesizer": (s.synthesizer_model, s.synthesizer_api_model),
+        "judge": ("" if s.judge == "rule" else s.judge, s.judge_api_model),
+        "extractor": (s.extractor_model, s.extractor_api_model),
+    }
+
+
+def _local_models(settings: Settings) -> int:
+    return sum(model not in ("", "teacher") and not is_server(model) for model, _ in _cast(settings).values())
+
+
+def has_gpu(settings: Settings) -> bool:
+    return _local_models(settings) > 0 and local_device().type == "cuda"
+
+
+def _key(settings: Settings, use: str) -> str:
+    """JUDGE_API_KEY and the like. OPENAI_API_KEY stands in for one host only: OpenAI's, else the first named."""
+    hosts = {use: urlsplit(model).netloc for use, (model, _) in _cast(settings).items() if is_server(model)}
+    owner = "api.openai.com" if "api.openai.com" in hosts.values() else next(iter(hosts.values()))
+    return api_key(f"{use.upper()}_API_KEY") or (api_key("OPENAI_API_KEY") if hosts[use] == owner else "")
+
+
+def open_policy(settings: Settings, use: str, sampling: Sampling, services: Services) -> Policy | None:
+    """None stands for the scripted teacher, which is made anew for each episode."""
+    model, name = _cast(settings)[use]
+    helper = use in ("judge", "extractor")
+    if model == "teacher":
+        if helper:
+            raise UserError(f"the scripted teacher can't be the {use}")
+        return None
+    if is_server(model):
+        return RemotePolicy(services, use, model, name, _key(settings, use), sampling, settings.thinking or helper)
+
+    from itersynth.chat import Chat
+    from itersynth.local_policy import LocalPolicy
+    from itersynth.weights import load_model, read_config
+
+    folder = locate(model)
+    read_config(folder)  # an unknown architecture is the more useful complaint, so it comes first
+    chat = Chat(folder, settings.thinking)
+    weights = load_model(folder, chat.vocabulary, compute_dtype(settings.dtype), local_device())
+    # A judge reads a whole turn and its own instructions, and then replies.
+    window = settings.max_context + 8192 * (use == "judge")
+    # Any model beside the policy keeps its cache through the update, so it gets a small one.
+    return LocalPolicy(weights, chat, sampling, window, settings.kv_cache_gb / (1 if use == "model" else 8))

@@ -1,0 +1,98 @@
+"""Search engines and the page reader. We never fetch a model-chosen URL ourselves: Jina Reader does."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from itersynth.cache import Cache
+from itersynth.errors import UserError
+from itersynth.records import as_text
+from itersynth.search import CJK, Passage, split_contents
+from itersynth.services import Rejected, Services, api_key
+from itersynth.settings import Settings
+
+MAX_PAGE = 2**21  # characters kept of a page, before extraction
+
+
+class Web:
+    def __init__(self, settings: Settings, services: Services, cache: Cache) -> None:
+        self.settings, self.services, self.cache = settings, services, cache
+        default = "https://google.serper.dev" if settings.search == "serper" else ""
+        self.url = (settings.search_url or default).rstrip("/")
+        if urlsplit(self.url).scheme not in ("http", "https"):
+            raise UserError(f"--search {settings.search} needs --search-url, such as http://localhost:8000")
+        if settings.search == "serper" and settings.cache != "replay" and not api_key("SERPER_API_KEY"):
+            raise UserError("--search serper needs SERPER_API_KEY in the environment")
+
+    async def search(self, query: str, scholar: bool = False, fresh: bool = False) -> list[Passage]:
+        """`fresh` goes past the cache, to learn whether the service works."""
+        count, headers = self.settings.results, {}
+        request: dict[str, Any]
+        read: Callable[[Any], list[Passage]]
+        if self.settings.search == "serper":
+            locale = {"gl": "cn", "hl": "zh-cn"} if re.search(f"[{CJK}]", query) else {"gl": "us", "hl": "en"}
+            path, request, read = "scholar" if scholar else "search", {"json": {"q": query} | locale}, _serper
+            headers = {"X-API-KEY": api_key("SERPER_API_KEY")}
+        elif self.settings.search == "searxng":
+            # SearXNG takes a word that starts with one of these as a command: an engine, a language, a timeout.
+            query = re.sub(r"(?<!\S)[!:<]+", "", query)
+            params = {"q": query, "format": "json"} | ({"categories": "science"} if scholar else {})
+            path, request, read = "search", {"params": params}, _searxng
+        else:
+            body = {"queries": [query], "topk": count, "return_scores": True}
+            path, request, read = "retrieve", {"json": body}, _retriever
+        if not query.strip():
+            return []
+        url = f"{self.url}/{path}"
+
+        async def send() -> list[Passage]:
+            return await self.services.call("search", url, read, headers=headers, **request)
+
+        return [Passage(*hit) for hit in await (send() if fresh else self.cache.fetch("search", [url, request], send))]
+
+    async def read(self, address: str, fresh: bool = False) -> Passage:
+        """A page as text. One that is dead or barred is an ordinary observation, and says so."""
+        if not re.match(r"https?://[^\s/]", address):
+            return Passage("", address, "Not read: this is not an http or https URL.")
+        # Without its ../ steps, which would climb out of the target and into the reader's own paths.
+        target = re.sub(r"(?i)(?<=/)(\.|%2e){1,2}(?=/|$|\?)", "", quote(address.split("#")[0], "%/:?=&+,;@~()"))
+        url, key = f"{self.settings.reader_url.rstrip('/')}/{target}", api_key("JINA_API_KEY")
+        headers = {"Accept": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+
+        async def send() -> Passage:
+            return await self.services.call("visit", url, _jina, headers=headers)
+
+        try:
+            return Passage(*await (send() if fresh else self.cache.fetch("visit", url, send)))
+        except Rejected as error:
+            if fresh:
+                raise
+            return Passage("", address, f"Not read: the reader answered {error.status}.")
+
+
+def _serper(reply: Any) -> list[Passage]:
+    def details(hit: Any) -> str:
+        cited = hit.get("citedBy") and f"cited by {hit['citedBy']}"
+        parts = [hit.get(name) for name in ("date", "publicationInfo", "year", "snippet", "pdfUrl")]
+        return " · ".join(as_text(part) for part in [*parts, cited] if part)
+
+    return [Passage(as_text(h.get("title")), as_text(h.get("link")), details(h)) for h in reply.get("organic") or []]
+
+
+def _searxng(reply: Any) -> list[Passage]:
+    if not reply["results"] and reply.get("unresponsive_engines"):
+        raise ValueError(f"engines are down: {reply['unresponsive_engines']}")  # an outage, though the status is 200
+    return [Passage(*(as_text(hit.get(name)) for name in ("title", "url", "content"))) for hit in reply["results"]]
+
+
+def _retriever(reply: Any) -> list[Passage]:
+    return [split_contents(as_text(hit["document"]["contents"])) for hit in reply["result"][0]]
+
+
+def _jina(reply: Any) -> Passage:
+    page = reply["data"]
+    text, warning = as_text(page.get("content"))[:MAX_PAGE], as_text(page.get("warning"))
+    if re.search("returned error|captcha", warning, re.IGNORECASE):  # the target's 404 arrives as a 200
+        text = f"Not read: {warning}"
+    return Passage(as_text(page.get("title")), as_text(page.get("url")), text)
