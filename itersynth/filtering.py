@@ -1,0 +1,63 @@
+"""The paper's filter for teacher episodes: repair tool calls, remove unsupported reasoning, keep what is correct."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from itersynth.episode import Episode, Turn
+from itersynth.matching import mentions, specifics
+from itersynth.parsing import join_thinking, parse_step, parse_summary, repair, split_thinking
+from itersynth.tools import TOOLS
+
+SIGNATURES = {name: tool.arguments for name, tool in TOOLS.items()}
+
+
+def filter_episodes(episodes: Iterable[Episode], counts: Counter[str]) -> Iterator[Episode]:
+    """Yield what is fit to train on, and count what each stage did."""
+    for episode in episodes:
+        counts["episodes"] += 1
+        usable = [turn for turn in episode.turns if _well_formed(turn)]
+        counts["repaired"] += sum(turn.repaired for turn in usable)
+        counts["malformed"] += len(episode.turns) - len(usable)
+        counts["unsupported"] += sum(map(_remove_unsupported, usable))
+        counts["incorrect"] += not episode.correct
+        if episode.correct:
+            episode.turns = usable
+            yield episode
+
+
+def describe(counts: Counter[str]) -> str:
+    return (
+        f"Filtered {counts['episodes']} episodes:\n"
+        f"  1. repaired {counts['repaired']} tool calls and removed {counts['malformed']} malformed turns\n"
+        f"  2. removed {counts['unsupported']} sentences of unsupported reasoning\n"
+        f"  3. removed {counts['incorrect']} episodes that were not verified correct"
+    )
+
+
+def _well_formed(turn: Turn) -> bool:
+    if turn.malformed:
+        return False
+    if turn.role == "synthesizer":
+        return parse_summary(turn.response) is not None
+    if turn.action or turn.role not in ("planner", "researcher", "actor"):
+        return True
+    if parse_step(turn.response, SIGNATURES, turn.role == "researcher")[1]:  # from a file that stores no actions
+        return True
+    if mended := repair(turn.response, SIGNATURES):
+        turn.response, turn.repaired = mended, True
+    return mended is not None
+
+
+def _remove_unsupported(turn: Turn) -> int:
+    """Drop each sentence of the thinking that states a name or number found nowhere in the turn's input.
+
+    The teacher knew those by heart, and a student would learn to make them up. A guess that the action goes
+    on to test or give is the reason for that action, and stays.
+    """
+    thinking, rest = split_thinking(turn.response)
+    sentences, evidence = re.split(r"(?<=[.!?] )|(?<=[。！？\n])", thinking), f"{turn.prompt}\n{rest}"
+    kept = [sentence for sentence in sentences if all(mentions(evidence, claim) for claim in specifics(sentence))]
+    if len(kept) < len(sentences):
+        turn.response = join_thinking("".join(kept).strip(), rest)
+    return len(sentences) - len(kept)

@@ -1,0 +1,61 @@
+"""The rule judge: it scores what a program can check, so it needs no second model.
+
+It sees the gold hops where the data has them. An outcome-only algorithm never does.
+"""
+
+from statistics import fmean
+from typing import Protocol
+
+from itersynth.episode import Episode, Turn
+from itersynth.matching import exact_match, mentions, normalise, shows, specifics
+
+
+class Judge(Protocol):
+    async def outcome(self, episode: Episode) -> bool:
+        """r_acc: whether the episode's answer is right."""
+
+    async def rubric(self, episode: Episode, index: int) -> float | None:
+        """r_rubric of one turn, from −1 to 1. None if it could not be judged."""
+
+
+class RuleJudge:
+    async def outcome(self, episode: Episode) -> bool:
+        return exact_match(episode.answer or "", episode.question.answers)
+
+    async def rubric(self, episode: Episode, index: int) -> float | None:
+        turn, earlier = episode.turns[index], episode.turns[:index]
+        passed = action_checks(episode, turn, earlier) if turn.action else []
+        passed += summary_checks(episode, turn, earlier) if turn.summary else []
+        return 2 * fmean(passed) - 1 if passed else 0.0
+
+
+def action_checks(episode: Episode, turn: Turn, earlier: list[Turn]) -> list[float]:
+    assert turn.action
+    hops = episode.question.hops
+    missing = [hop for hop in hops if not any(shows(other.observation, hop) for other in earlier)]
+    if turn.action.name == "answer":
+        return [not missing] if hops else []  # no answer before the chain is closed
+    checks: list[float] = [not _requests(turn) & {request for other in earlier for request in _requests(other)}]
+    if hops:  # the call reaches the next missing fact
+        checks.append(bool(missing) and shows(turn.observation, missing[0]))
+    return checks
+
+
+def summary_checks(episode: Episode, turn: Turn, earlier: list[Turn]) -> list[float]:
+    assert turn.summary
+    checks: list[float] = []
+    # It keeps every gold fact seen so far.
+    if seen := [hop for hop in episode.question.hops if any(shows(other.observation, hop) for other in earlier)]:
+        checks.append(all(mentions(turn.summary, hop.answer) for hop in seen))
+    # Its names and numbers come from its input: the question, the old summary, the action or the results.
+    if claims := specifics(turn.summary):
+        checks.append(fmean(mentions(turn.messages[-1].content, claim) for claim in claims))
+    return checks
+
+
+def _requests(turn: Turn) -> set[tuple[str, str]]:
+    """What a call asked for: each query, URL or program."""
+    if not turn.action:
+        return set()
+    first = next(iter(turn.action.arguments.values()), "")
+    return {(turn.action.name, normalise(item)) for item in (first if isinstance(first, list) else [first])}

@@ -1,0 +1,44 @@
+"""Comparing texts without a model: exact match for answers, and whether a text shows a gold fact."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from itersynth.episode import Hop
+from itersynth.search import CJK
+
+# A number keeps its sign and point, and a word its + or #: 3.5 is not 35, and C++ is not C.
+WORD = re.compile(rf"(?:(?<!\w)-)?\d+(?:\.\d+)*|[{CJK}]|[^\W\d_{CJK}]+[+#]*")
+
+
+@functools.lru_cache(4096)
+def normalise(text: str) -> str:
+    """Without case, punctuation, articles or thousands separators."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
+    text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\b[a-z])\.(?=[a-z]\b)", "", text)  # 1,000 and U.S.A.
+    words = WORD.findall(text)
+    # "The Hague" loses its article, but "vitamin A" ends in none.
+    kept = [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:]
+    return " ".join(kept) or text.strip()
+
+
+def exact_match(answer: str, gold: Iterable[str]) -> bool:
+    return normalise(answer) in map(normalise, gold)
+
+
+def mentions(text: str, phrase: str) -> bool:
+    return f" {normalise(phrase)} " in f" {normalise(text)} "
+
+
+def shows(results: str, hop: Hop) -> bool:
+    """Whether one result (they come a line each) holds both the hop's document title and its answer."""
+    return any(
+        mentions(line, hop.answer) and (not hop.title or mentions(line, hop.title)) for line in results.split("\n")
+    )
+
+
+def specifics(text: str) -> list[str]:
+    """What a model could make up and a program can look for: numbers, and capitalised words inside a sentence."""
+    found = re.findall(r"(?<=[^\s.!?:*#-] )[A-Z][^\W\d_]+|(?<![\d.,])\d{2,}(?:[.,]\d+)*|(?<=《)[^《》]+", text)
+    return list(dict.fromkeys(found))

@@ -1,0 +1,54 @@
+"""A scripted teacher. It follows a question's gold hops, but writes down only what the tools really returned."""
+
+import sys
+
+from itersynth.episode import Action, Episode, Hop, Message, Turn
+from itersynth.matching import shows
+from itersynth.parsing import render_action
+from itersynth.policy import estimate_tokens
+
+
+class Teacher:
+    """A policy for one episode of any agent, in any role."""
+
+    window = sys.maxsize
+
+    def __init__(self, episode: Episode, max_rounds: int) -> None:
+        self.episode, self.max_rounds = episode, max_rounds
+
+    def count(self, messages: list[Message]) -> int:
+        return estimate_tokens(messages)
+
+    async def respond(self, turn: Turn, max_tokens: int, seed: int) -> bool:
+        notes, known, action = self._progress()
+        if action is None or self.episode.rounds >= self.max_rounds:
+            action = Action("answer", {"text": known})
+        turn.response = {
+            "synthesizer": f"<summary> {notes}</summary>",
+            "researcher": f"<report> {notes}</report>{render_action(action)}",
+        }.get(turn.role, render_action(action))
+        turn.prompt_tokens = self.count(turn.messages)
+        turn.response_tokens = self.count([Message("assistant", turn.response)])
+        return True
+
+    def _progress(self) -> tuple[str, str, Action | None]:
+        """The notes so far, the last fact found, and what to try next: nothing, if done or out of ideas."""
+        calls = [turn for turn in self.episode.turns if turn.action]
+        notes, known = [], "unknown"
+        for hop in self.episode.question.hops:
+            # Each hop is looked up after the one before it, even if an earlier page happened to show it.
+            at = next((i for i, turn in enumerate(calls) if shows(turn.observation, hop)), None)
+            if at is None:
+                tried = [action for action in _attempts(hop) if any(turn.action == action for turn in calls)]
+                notes += [f"{hop.query}: not found by {action.name}." for action in tried]
+                return " ".join(notes) or "empty", known, next((a for a in _attempts(hop) if a not in tried), None)
+            notes.append(f"{hop.query}: {hop.answer}.")
+            known, calls = hop.answer, calls[at + 1 :]
+        return " ".join(notes), known, None
+
+
+def _attempts(hop: Hop) -> list[Action]:
+    """Search; then open the document, but only if the query itself names it: a student has no gold titles."""
+    named = hop.title and hop.title.casefold() in hop.query.casefold()
+    visit = [Action("visit", {"url": [hop.title], "goal": hop.query})] if named else []
+    return [Action("search", {"query": [hop.query]}), *visit]
