@@ -1,0 +1,106 @@
+"""The ranks of a job. torchrun starts one for each GPU; plain `python` is a world of one.
+
+Tensors travel by NCCL on GPUs and by gloo on CPUs. Python objects always travel by gloo, whose wait for a
+slow rollout may last days, but which fails at once when a rank dies. torch is imported only when needed.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from itersynth.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+PATIENCE = timedelta(days=7)
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        if self.size > 1:
+            self.connect()
+
+    def connect(self) -> None:
+        import torch.distributed as dist
+
+        if dist.is_initialized():
+            return
+        store: dist.Store = dist.HashStore()
+        if self.size > 1:
+            store, _, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
+            # After a restart, torchrun's store still holds the addresses of the ranks that died.
+            store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        backend = "cpu:gloo,cuda:nccl" if local_device().type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size
+        try:
+            dist.all_gather_object(values, value)
+        except RuntimeError as error:
+            raise UserError(f"rank {self.rank} stops because another rank did") from error
+        return values
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank and gather the results. If it fails on one, it fails on all."""
+        outcome: T | Exception
+        try:
+            outcome = work()
+        except (UserError, OSError) as error:
+            outcome = error
+        results = []
+        for result in self.gather(outcome):
+            if isinstance(result, Exception):
+                raise result
+            results.append(result)
+        return results
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 while the others wait for its result."""
+        result: Any = self.together(lambda: work() if self.rank == 0 else None)[0]
+        return result  # type: ignore[no-any-return]
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's part. Neighbours stay together, since a question's episodes share their prompts."""
+        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+
+    def print(self, text: str) -> None:
+        if self.rank == 0:
+            from tqdm import tqdm
+
+            tqdm.write(text)
+
+    def close(self) -> None:
+        if self.size > 1:
+            import torch.distributed as dist
+
+            self.gather(None)
+            dist.destroy_process_group()
+
+
+def local_device() -> "torch.device":
+    import torch
+
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise UserError(f"there are more ranks on this node than its {torch.cuda.device_count()} GPUs")
+    torch.cuda.set_device(index)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours rarely repeat
+    return torch.device("cuda", index)
+
+
+def compute_dtype(name: str) -> "torch.dtype":
+    import torch
+
+    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and torch.cuda.is_available()) else torch.float32

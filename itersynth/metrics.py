@@ -1,0 +1,116 @@
+"""Figures about episodes, and the log of a training run."""
+
+import importlib.util
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+from itersynth.episode import Episode
+from itersynth.storage import append_line
+
+ENDINGS = ("answered", "forced", "malformed", "context_full", "failed")
+
+
+def mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return fmean(values) if values else None
+
+
+def wilson(p: float, n: int, z: float = 1.96) -> tuple[float, float]:
+    """The 95% interval of a share p of n trials. Unlike p ± z·se, it is right near 0 and 1."""
+    centre, spread = p + z * z / (2 * n), z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
+    return max(0.0, (centre - spread) / (1 + z * z / n)), min(1.0, (centre + spread) / (1 + z * z / n))
+
+
+def pass_at(k: int, results: Sequence[bool]) -> float:
+    # pass@k = 1 − C(n − c, k) / C(n, k),  for c right among n tries
+    return 1 - math.comb(len(results) - sum(results), k) / math.comb(len(results), k)
+
+
+def summarise(episodes: Iterable[Episode]) -> dict[str, Any]:
+    """Void episodes are counted among the endings, and stand in no other figure."""
+    results: dict[str, list[bool]] = defaultdict(list)
+    endings, totals, peak = Counter(dict.fromkeys(ENDINGS, 0)), Counter[str](), 0
+    for episode in episodes:
+        endings[episode.end] += 1
+        if episode.end == "failed":
+            continue
+        if episode.correct is not None:
+            results[episode.question.id].append(episode.correct)
+        context = max((turn.prompt_tokens + turn.response_tokens for turn in episode.turns), default=0)
+        peak = max(peak, context)
+        totals.update(
+            rounds=episode.rounds,
+            prompt_tokens=sum(turn.prompt_tokens for turn in episode.turns),
+            response_tokens=sum(turn.response_tokens for turn in episode.turns),
+            context=context,
+            malformed_turns=sum(turn.malformed for turn in episode.turns),
+            resampled_turns=sum(turn.retries for turn in episode.turns),
+            resampled_episodes=episode.attempts - 1,
+        )
+    accuracy = mean(fmean(tries) for tries in results.values())
+    most = max(map(len, results.values()), default=0)
+    counts = {name: totals.pop(name, 0) for name in ("malformed_turns", "resampled_turns", "resampled_episodes")}
+    return {
+        "accuracy": accuracy,
+        # Over questions, not episodes: repeats of one question are not independent.
+        "interval": None if accuracy is None else wilson(accuracy, len(results)),
+        "questions": len(results),
+        "episodes": endings.total(),
+        "pass_at": {k: mean(pass_at(k, r) for r in results.values() if len(r) >= k) for k in range(1, most + 1)},
+        **{name: total / (endings.total() - endings["failed"]) for name, total in totals.items()},
+        "peak_context": peak,
+        "endings": dict(endings),
+        **counts,
+    }
+
+
+def rollout_metrics(episodes: Sequence[Episode], prefix: str = "") -> dict[str, Any]:
+    """The figures for one line of metrics.jsonl."""
+    summary = summarise(episodes)
+    row = {name: summary.get(name) for name in ("accuracy", "questions", "rounds", "response_tokens")}
+    row |= {name: summary[name] for name in ("malformed_turns", "resampled_turns")}
+    row |= {f"end_{end}": count for end, count in summary["endings"].items()}
+    values = defaultdict(list)
+    for turn in (turn for episode in episodes for turn in episode.turns):
+        for name in ("rubric", "reward", "advantage"):
+            if (value := getattr(turn, name)) is not None:
+                values[f"{name}_{turn.role}"].append(value)
+    for name, found in values.items():
+        row |= {f"{name}_mean": fmean(found), f"{name}_std": pstdev(found)}
+    return {prefix + name: value for name, value in row.items()}
+
+
+class Log:
+    """OUT/metrics.jsonl, and TensorBoard if it is installed. Only rank 0 writes."""
+
+    def __init__(self, out: Path, rank: int, resumed_after: int) -> None:
+        self.path, self.writes, self.board = out / "metrics.jsonl", rank == 0, None
+        self.seconds: dict[str, float] = defaultdict(float)
+        if self.writes and importlib.util.find_spec("tensorboard"):
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(out / "tensorboard", purge_step=resumed_after + 1)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[f"seconds_{phase}"] += time.perf_counter() - start
+
+    def write(self, step: int, row: dict[str, Any]) -> None:
+        row = {name: None if value != value or value in (math.inf, -math.inf) else value for name, value in row.items()}
+        row |= {name: round(seconds, 3) for name, seconds in self.seconds.items()}
+        self.seconds.clear()
+        if self.writes:
+            append_line(self.path, {"step": step} | row)
+        if self.board:
+            for name, value in row.items():
+                if value is not None:
+                    self.board.add_scalar(name, value, step)
+            self.board.flush()

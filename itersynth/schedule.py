@@ -1,0 +1,27 @@
+"""What a training step gets, as a function of its number alone. That is why a resumed run matches an unbroken one."""
+
+import functools
+import math
+import random
+
+from itersynth.storage import seed_from
+
+
+@functools.lru_cache(2)
+def _epoch_order(size: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(seed_from(seed, epoch)).sample(range(size), size)
+
+
+def batch_indices(step: int, batch_size: int, size: int, seed: int) -> list[int]:
+    """Step 1's indices, and so on, in an endless run of shuffled epochs over `size` items."""
+    places = (divmod(place, size) for place in range((step - 1) * batch_size, step * batch_size))
+    return [_epoch_order(size, seed, epoch)[i] for epoch, i in places]
+
+
+def warm_up(step: int, steps: int) -> float:
+    return min(1.0, step / max(1, steps))
+
+
+def cosine(step: int, steps: int) -> float:
+    """From 1 at the first step towards 0 after the last."""
+    return (1 + math.cos(math.pi * (step - 1) / steps)) / 2
