@@ -1,0 +1,102 @@
+"""Filling OUT/episodes.jsonl, for rollout.py and eval.py. The same command carries on where it stopped."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from itersynth.distributed import Ranks
+from itersynth.episode import Episode, Question, Turn, read_episodes
+from itersynth.errors import UserError
+from itersynth.metrics import summarise
+from itersynth.records import json_lines
+from itersynth.report import write_report
+from itersynth.runner import Job, Runner
+from itersynth.settings import CollectFlags
+from itersynth.storage import FORMAT, append_line, atomic, digest, drop_torn_line, read_json, seed_from, write_json
+from itersynth.workspace import claim
+
+OUTAGE = 32  # void episodes in a row
+
+
+def collect(
+    settings: CollectFlags, ranks: Ranks, questions: list[Question], on_turn: Callable[[Turn], None] | None = None
+) -> dict[str, Any]:
+    """Run each question `group_size` times, and return the summary."""
+    runner = Runner(settings, ranks)
+    policy = runner.open("model")
+    runner.check(policy)
+    with claim(settings, ranks, runner.contents | {"data": digest(questions)}) as out:
+        path, lock = out / "episodes.jsonl", FileLock(out / ".episodes.lock")
+        samples = range(settings.group_size)
+        jobs = {(q.id, i): Job(q, i, seed_from(settings.seed, q.id, i)) for q in questions for i in samples}
+        done = ranks.first(lambda: _tidy(path, list(jobs), keep_failed=False) if path.exists() else set())
+        mine = ranks.share([job for key, job in jobs.items() if key not in done])
+        if done:
+            ranks.print(f"{len(done)} of {len(jobs)} episodes are already done")
+
+        progress = tqdm(total=len(mine), unit="episode", disable=ranks.rank > 0 or bool(on_turn) or not mine)
+        errors: list[str] = []  # since the last episode that worked
+
+        def store(episode: Episode) -> None:
+            with lock:
+                append_line(path, episode.to_record(settings.keep_tokens))
+            progress.update()
+            errors[:] = [*errors, episode.error] if episode.error else []
+            if len(errors) == min(OUTAGE, len(mine)):
+                raise UserError(f"{episode.error}. What is finished is saved; run the same command to go on")
+
+        ranks.together(lambda: runner.run(policy, mine, on_turn=on_turn or (lambda turn: None), on_episode=store))
+        progress.close()
+        cost = sum(ranks.gather(runner.services.counts), Counter[str]())
+
+        def finish() -> dict[str, Any]:
+            _tidy(path, list(jobs), keep_failed=True)
+            judge = "rule (exact match)" if settings.judge == "rule" else settings.judge_api_model or settings.judge
+            summary = {"format": FORMAT} | summarise(read_episodes(path))
+            summary |= {"agent": settings.agent, "model": settings.api_model or settings.model, "judge": judge}
+            summary |= {"search": settings.search, "tools": list(runner.tools.signatures)}
+            earlier = read_json(out / "summary.json")["cost"] if (out / "summary.json").exists() else {}
+            summary["cost"] = dict(cost + Counter(earlier))
+            write_json(out / "summary.json", summary)
+            write_report(out)
+            return summary
+
+        return ranks.first(finish)
+
+
+def _tidy(path: Path, order: list[tuple[str, int]], keep_failed: bool) -> set[tuple[str, int]]:
+    """Put the file in the order of the questions, without a torn last line. Return what it then holds."""
+    drop_torn_line(path)
+    with path.open("rb") as file:
+        starts = [file.tell() - len(line) for line in iter(file.readline, b"")]
+        found = {
+            (record["question_id"], record["sample"]): starts[row - 1]
+            for row, record in json_lines(path, limit=None)
+            if keep_failed or record["end"] != "failed"
+        }
+        with atomic(path) as scratch, scratch.open("wb") as tidy:
+            for key in filter(found.__contains__, order):
+                file.seek(found[key])
+                tidy.write(file.readline())
+    return set(found)
+
+
+def describe(summary: dict[str, Any]) -> str:
+    lines = [f"{summary['episodes']} episodes: " + ", ".join(f"{n} {end}" for end, n in summary["endings"].items() if n)]
+    if summary["accuracy"] is not None:
+        low, high = summary["interval"]
+        lines.append(
+            f"Accuracy {summary['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}) "
+            f"on {summary['questions']} questions; judge: {summary['judge']}"
+        )
+    if (k := len(summary["pass_at"])) > 1:
+        lines.append(f"pass@{k} {summary['pass_at'][k]:.1%}")
+    if summary["cost"]:
+        lines.append("Cost: " + ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in summary["cost"].items()))
+    if summary["endings"]["failed"]:
+        lines.append("Failed episodes are left out of the score. Run the same command to try them again.")
+    return "\n".join(lines)

@@ -1,0 +1,199 @@
+"""Stage 2, reinforcement learning: RDPO, or any algorithm beside it in itersynth/advantages.py.
+
+    torchrun train_rdpo.py                                      (the tiny model, on a generated world)
+    torchrun --nproc-per-node 8 train_rdpo.py --model runs/sft/final --data train.jsonl --corpus corpus.jsonl
+
+Writes metrics.jsonl, episodes/, checkpoints/, report.html and final/. The same command resumes.
+"""
+
+import random
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tqdm import trange
+
+from itersynth.advantages import ALGORITHMS, assign_advantages, downsample
+from itersynth.distributed import Ranks
+from itersynth.episode import Episode, Question, Turn
+from itersynth.errors import UserError
+from itersynth.flags import flag, parse_flags, run_script
+from itersynth.metrics import Log, rollout_metrics
+from itersynth.policy import Sampling
+from itersynth.questions import hold_out, load_questions, read_questions, without
+from itersynth.records import json_lines
+from itersynth.report import write_report
+from itersynth.runner import Job, Runner
+from itersynth.schedule import batch_indices, warm_up
+from itersynth.settings import Settings, TrainFlags, resolve
+from itersynth.storage import digest, seed_from, write_lines
+from itersynth.workspace import claim
+
+if TYPE_CHECKING:
+    from itersynth.trainer import Trainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class RDPOFlags(TrainFlags, Settings):
+    algorithm: str = flag("rdpo", "a reward, a pool and a loss; see docs/method.md", choices=tuple(ALGORITHMS))
+    steps: int = flag(100, "batches to roll out and learn from", low=1, free=True)
+    batch_size: int = flag(16, "questions a step, over all ranks", low=1)
+    group_size: int = flag(8, "episodes for each question", low=1)
+    lr: float = flag(1e-6, "the learning rate, constant after the warm-up")
+    warmup_steps: int = flag(10, "over which it rises")
+    alpha: float = flag(0.5, "α, the rubric's weight; 0.7 for rdpo-release")
+    gamma: float = flag(0.995, "γ, EAPO's discount", high=1)
+    kl: float = flag(0.0, "β, the weight of the KL penalty; above 0, a reference model is loaded")
+    turns_per_update: int = flag(0, "split a batch into optimiser steps of this size; 0 is one step a batch")
+    downsample: bool = flag(False, "EAPO's adaptive downsampling: keep a multiple of the ranks' count of turns")
+    planner_rubric_share: float = flag(1.0, "for experiments: other Planner turns get a rubric score of 0", high=1)
+    # Top-k and top-p would make the sampler a different policy from the one that is trained.
+    temperature: float = flag(1.0, "in training", low=1e-3)
+    top_k: int = flag(0, "in training; 0 is off")
+    top_p: float = flag(1.0, "in training; 1 is off", low=1e-6, high=1)
+    eval_data: str = flag("", "held-out questions [a tenth of --data, or the world's own]")
+    eval_limit: int = flag(500, "the most held-out questions to use; 0 is no evaluation")
+    eval_every: int = flag(20, "steps between evaluations, besides the first and last; 0 is none", free=True)
+    eval_temperature: float = flag(0.6, "evaluation otherwise samples as eval.py does")
+    cache: str = flag("on", "store tool replies and verdicts", choices=("on", "off", "replay"), free=True)
+
+
+def split_questions(settings: RDPOFlags) -> tuple[list[Question], list[Question]]:
+    """The training questions, and a fixed held-out set that shares none with them."""
+    train = load_questions(settings, "train")
+    if settings.eval_data:
+        held_out = read_questions(Path(settings.eval_data))
+    elif settings.data:
+        held_out = hold_out(train, 0.1, settings.eval_limit)
+    else:
+        held_out = load_questions(replace(settings, limit=0), "test")
+    if not (train := without(train, held_out)):
+        raise UserError("no question is left to train on besides the held-out ones; see --eval-data and --eval-limit")
+    return train, held_out[: settings.eval_limit]
+
+
+def roll_out(trainer: "Trainer", runner: Runner, jobs: list[Job], settings: Settings, rubric: bool) -> list[Episode]:
+    """Each rank plays its share with the present weights. All get every episode, so every pool is complete."""
+    from itersynth.local_policy import LocalPolicy
+
+    sampling, ranks = Sampling(settings.temperature, settings.top_k, settings.top_p), trainer.ranks
+    # The copy of the weights and its KV cache last until this function returns, and are gone for the update.
+    policy = LocalPolicy(trainer.snapshot(), trainer.chat, sampling, settings.max_context, settings.kv_cache_gb)
+    shares = ranks.together(lambda: runner.run(policy, ranks.share(jobs), settings, rubric))
+    episodes = [episode for share in shares for episode in share]
+    # A few void episodes merely leave their pools. When most are void, it is an outage, and nothing to learn from.
+    errors = [episode.error for episode in episodes if episode.error]
+    unjudged = [turn.rubric is None for e in episodes for turn in e.turns if rubric and not turn.malformed]
+    if 2 * len(errors) > len(episodes):
+        raise UserError(f"{len(errors)} of {len(episodes)} episodes failed: {errors[0]}")
+    if 2 * sum(unjudged) > len(unjudged):
+        raise UserError(f"the judge is down or unreadable: it scored only {unjudged.count(False)} of {len(unjudged)} turns")
+    return episodes
+
+
+def evaluate(trainer: "Trainer", runner: Runner, settings: RDPOFlags, held_out: list[Question]) -> dict[str, Any]:
+    """The same questions, sampling settings and seeds each time, which are also eval.py's."""
+    sampling = replace(settings, temperature=settings.eval_temperature, top_k=Settings.top_k, top_p=Settings.top_p)
+    jobs = [Job(question, 0, seed_from(settings.seed, question.id, 0)) for question in held_out]
+    return rollout_metrics(roll_out(trainer, runner, jobs, replace(sampling, resample_malformed=2), False), "eval_")
+
+
+def learn(trainer: "Trainer", episodes: list[Episode], settings: RDPOFlags, step: int) -> dict[str, Any]:
+    """Judged episodes → rewards → advantages → samples → optimiser steps."""
+    from itersynth.packing import Sample
+
+    rng = random.Random(seed_from(settings.seed, step))
+    for turn in (turn for episode in episodes for turn in episode.turns):
+        if turn.role == "planner" and turn.rubric is not None and rng.random() >= settings.planner_rubric_share:
+            turn.rubric = 0.0
+    flat_pools = assign_advantages(episodes, ALGORITHMS[settings.algorithm], settings.alpha, settings.gamma)
+
+    def trainable(episode: Episode) -> list[Turn]:
+        return [turn for turn in episode.turns if turn.reward is not None and turn.response_ids]
+
+    turns = [trainable(episode) for episode in rng.sample(episodes, len(episodes))]
+    if settings.downsample:
+        turns = downsample(turns, trainer.ranks.size, rng)
+    samples = [Sample(t.prompt_ids, t.response_ids, t.advantage or 0.0, t.logprobs) for kept in turns for t in kept]
+    count = max(1, round(len(samples) / settings.turns_per_update)) if settings.turns_per_update else 1
+    updates = [samples[len(samples) * i // count : len(samples) * (i + 1) // count] for i in range(count)]
+    lr = settings.lr * warm_up(step, settings.warmup_steps)
+    return trainer.update(updates, lr) | {"lr": lr, "turns": len(samples), "flat_pools": flat_pools}
+
+
+def train(settings: RDPOFlags, ranks: Ranks) -> None:
+    questions, held_out = split_questions(settings)
+    runner = Runner(settings, ranks)
+    # torch takes seconds to import, so it waits until the flags and files have proved good.
+    from itersynth import checkpoint
+    from itersynth.trainer import Trainer
+
+    algorithm = ALGORITHMS[settings.algorithm]
+    trainer = Trainer(settings, ranks, algorithm.loss, settings.temperature, settings.kl)
+    with claim(settings, ranks, runner.contents | {"data": digest(questions), "eval_data": digest(held_out)}) as out:
+        done = checkpoint.resume(trainer, settings.steps)
+        log = Log(out, ranks.rank, done)
+        if held_out and not ranks.first(lambda: log.path.stat().st_size):
+            with log.timing("eval"):
+                row = evaluate(trainer, runner, settings, held_out)
+            log.write(0, row)
+
+        progress = trange(done + 1, settings.steps + 1, initial=done, total=settings.steps, disable=ranks.rank > 0)
+        for step in progress:
+            batch = [questions[i] for i in batch_indices(step, settings.batch_size, len(questions), settings.seed)]
+            group = range(settings.group_size)
+            jobs = [Job(q, i, seed_from(settings.seed, step, n, i)) for n, q in enumerate(batch) for i in group]
+            try:
+                with log.timing("rollout"):
+                    episodes = roll_out(trainer, runner, jobs, settings, algorithm.rubric)
+            except UserError as error:
+                if step > 1:
+                    checkpoint.save(trainer, step - 1)
+                raise UserError(f"{error}. Run the same command to resume at step {step}") from None
+            with log.timing("update"):
+                row = learn(trainer, episodes, settings, step) | rollout_metrics(episodes)
+            if ranks.rank == 0:
+                write_lines(out / "episodes" / f"step-{step}.jsonl", (e.to_record() for e in episodes))
+
+            last, outage = step == settings.steps, None
+            if held_out and (last or (settings.eval_every and step % settings.eval_every == 0)):
+                try:
+                    with log.timing("eval"):
+                        row |= evaluate(trainer, runner, settings, held_out)
+                    ranks.print(f"Step {step}: held-out accuracy {row['eval_accuracy']:.1%}")
+                except UserError as error:
+                    outage = UserError(f"{error}. Run the same command to resume after step {step}")
+            log.write(step, row | sum(ranks.gather(runner.services.counts), Counter[str]()))
+            runner.services.counts.clear()
+            progress.set_postfix(accuracy=f"{row['accuracy']:.0%}", refresh=False)
+            if last or outage or (settings.save_every and step % settings.save_every == 0):
+                checkpoint.save(trainer, step)
+                ranks.first(lambda: write_report(out))
+            if outage:
+                raise outage
+
+        final = checkpoint.export_final(trainer)
+        if scores := ranks.first(lambda: [row for _, row in json_lines(log.path) if "eval_accuracy" in row]):
+            before, after = scores[0], scores[-1]
+            ranks.print(
+                f"Held-out accuracy on {after['eval_questions']} questions: {before['eval_accuracy']:.1%} before, "
+                f"{after['eval_accuracy']:.1%} after step {after['step']}"
+            )
+        ranks.print(f"Wrote {final} and {out / 'report.html'}")
+
+
+def main() -> None:
+    given = parse_flags(RDPOFlags, __doc__)
+    if given.get("algorithm") == "rdpo-release":
+        given.setdefault("alpha", 0.7)
+    settings = resolve(RDPOFlags, given, "train_rdpo")
+    if settings.repair or settings.resample_malformed or settings.resample_unanswered:
+        raise UserError("training learns from every reply as it was drawn: --repair and --resample-… don't apply")
+    ranks = Ranks()
+    train(settings, ranks)
+    ranks.close()
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,109 @@
+"""Stage 1, the cold start: supervised tuning on a teacher's correct episodes, a sample for each turn.
+
+    python rollout.py --model teacher --data questions.jsonl --corpus corpus.jsonl --out runs/teacher
+    torchrun --nproc-per-node 8 train_sft.py --model Qwen/Qwen3-8B --data runs/teacher --out runs/sft
+
+Writes metrics.jsonl, checkpoints/ and final/. The same command resumes.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from tqdm import trange
+
+from itersynth.distributed import Ranks
+from itersynth.episode import Episode, read_episodes
+from itersynth.errors import UserError
+from itersynth.filtering import describe, filter_episodes
+from itersynth.flags import flag, parse_flags, run_script
+from itersynth.metrics import Log
+from itersynth.parsing import split_thinking
+from itersynth.questions import load_questions
+from itersynth.runner import Job, Runner
+from itersynth.schedule import batch_indices, cosine, warm_up
+from itersynth.settings import Settings, TrainFlags, resolve
+from itersynth.storage import digest, file_digest
+from itersynth.workspace import claim
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTFlags(TrainFlags):
+    data: tuple[str, ...] = flag((), "episode files, or rollout.py's folders [the teacher on the generated world]")
+    limit: int = flag(0, "use only the first episodes that pass the filter; 0 is all")
+    epochs: float = flag(3.0, "passes over the data", low=1e-6, free=True)
+    steps: int = flag(0, "optimiser steps, in place of --epochs", free=True)
+    batch_size: int = flag(32, "episodes a step, over all ranks", low=1)
+    lr: float = flag(1e-5, "the peak learning rate, which then falls along a cosine")
+    warmup: float = flag(0.03, "share of the steps", high=1)
+    save_every: int = flag(100, "steps between checkpoints; 0 saves at the end only", free=True)
+
+
+def teacher_episodes(settings: SFTFlags, ranks: Ranks) -> Iterator[Episode]:
+    for path in episode_files(settings):
+        yield from read_episodes(path)
+    if not settings.data:
+        shared = {name: getattr(settings, name) for name in ("model", "agent", "prompts", "limit", "cache_dir")}
+        world = resolve(Settings, shared, "teacher")
+        yield from Runner(world, ranks).run(None, [Job(q, 0, 0) for q in load_questions(world, "train")])
+
+
+def episode_files(settings: SFTFlags) -> list[Path]:
+    return [path / "episodes.jsonl" if path.is_dir() else path for path in map(Path, settings.data)]
+
+
+def main() -> None:
+    given = parse_flags(SFTFlags, __doc__)
+    settings, ranks = resolve(SFTFlags, given, "train_sft"), Ranks()
+    counts: Counter[str] = Counter()
+    episodes = list(islice(filter_episodes(teacher_episodes(settings, ranks), counts), settings.limit or None))
+    ranks.print(describe(counts))
+    if not episodes:
+        raise UserError("no episode passed the filter: SFT needs episodes that were judged correct")
+    # The model will remember how it was taught, so that later prompts match these.
+    thinks = any(split_thinking(turn.response)[0] for episode in episodes for turn in episode.turns)
+    taught = {"agent": episodes[0].agent, "prompts": episodes[0].prompts, "thinking": thinks}
+    for name, value in taught.items():
+        if given.get(name, value) != value:
+            raise UserError(f"--{name} {given[name]} does not fit the episodes, which have {value}")
+    settings = replace(settings, agent=episodes[0].agent, prompts=episodes[0].prompts, thinking=thinks)
+
+    # torch takes seconds to import, so it waits until the flags and files have proved good.
+    from itersynth import checkpoint
+    from itersynth.packing import Sample
+    from itersynth.trainer import Trainer
+
+    trainer = Trainer(settings, ranks, "sft")
+    chat, window = trainer.chat, min(settings.max_context, trainer.config.max_position_embeddings)
+    steps = settings.steps or math.ceil(settings.epochs * len(episodes) / settings.batch_size)
+    data = digest([file_digest(path) for path in episode_files(settings)])
+    with claim(settings, ranks, {"data": data}):
+        done = checkpoint.resume(trainer, steps)
+        log = Log(Path(settings.out), ranks.rank, done)
+        progress = trange(done + 1, steps + 1, initial=done, total=steps, unit="step", disable=ranks.rank > 0)
+        for step in progress:
+            with log.timing("update"):
+                batch = [episodes[i] for i in batch_indices(step, settings.batch_size, len(episodes), settings.seed)]
+                # Each turn is one sample, on exactly the prompt that it had. The loss is on the response alone.
+                samples = [Sample(chat.prompt(t.messages), chat.response(t.response)) for e in batch for t in e.turns]
+                fitting = [sample for sample in samples if len(sample.prompt) + len(sample.response) <= window]
+                if not fitting:
+                    raise UserError(f"no turn of step {step} fits in {window} tokens; raise --max-context")
+                lr = settings.lr * warm_up(step, math.ceil(settings.warmup * steps)) * cosine(step, steps)
+                row = trainer.update([fitting], lr) | {"lr": lr, "overlong_turns": len(samples) - len(fitting)}
+            log.write(step, row)
+            counts["overlong"] += len(samples) - len(fitting)
+            progress.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
+            if step == steps or (settings.save_every and step % settings.save_every == 0):
+                checkpoint.save(trainer, step)
+        if counts["overlong"]:
+            ranks.print(f"Left out {counts['overlong']} turns that were longer than {window} tokens")
+        ranks.print(f"Wrote {checkpoint.export_final(trainer)}")
+    ranks.close()
+
+
+if __name__ == "__main__":
+    run_script(main)
