@@ -12,8 +12,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tqdm import trange
-
 from itersynth.advantages import ALGORITHMS, assign_advantages, downsample
 from itersynth.distributed import Ranks
 from itersynth.episode import Episode, Question, Turn
@@ -139,8 +137,8 @@ def train(settings: RDPOFlags, ranks: Ranks) -> None:
                 row = evaluate(trainer, runner, settings, held_out)
             log.write(0, row)
 
-        progress = trange(done + 1, settings.steps + 1, initial=done, total=settings.steps, disable=ranks.rank > 0)
-        for step in progress:
+        progress = ranks.progress(settings.steps, "step", done)
+        for step in range(done + 1, settings.steps + 1):
             batch = [questions[i] for i in batch_indices(step, settings.batch_size, len(questions), settings.seed)]
             group = range(settings.group_size)
             jobs = [Job(q, i, seed_from(settings.seed, step, n, i)) for n, q in enumerate(batch) for i in group]
@@ -167,12 +165,14 @@ def train(settings: RDPOFlags, ranks: Ranks) -> None:
             log.write(step, row | sum(ranks.gather(runner.services.counts), Counter[str]()))
             runner.services.counts.clear()
             progress.set_postfix(accuracy=f"{row['accuracy']:.0%}", refresh=False)
+            progress.update()
             if last or outage or (settings.save_every and step % settings.save_every == 0):
                 checkpoint.save(trainer, step)
                 ranks.first(lambda: write_report(out))
             if outage:
                 raise outage
 
+        progress.close()
         final = checkpoint.export_final(trainer)
         if scores := ranks.first(lambda: [row for _, row in json_lines(log.path) if "eval_accuracy" in row]):
             before, after = scores[0], scores[-1]

@@ -13,8 +13,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from tqdm import trange
-
 from itersynth.distributed import Ranks
 from itersynth.episode import Episode, read_episodes
 from itersynth.errors import UserError
@@ -83,8 +81,8 @@ def main() -> None:
     with claim(settings, ranks, {"data": data}):
         done = checkpoint.resume(trainer, steps)
         log = Log(Path(settings.out), ranks.rank, done)
-        progress = trange(done + 1, steps + 1, initial=done, total=steps, unit="step", disable=ranks.rank > 0)
-        for step in progress:
+        progress = ranks.progress(steps, "step", done)
+        for step in range(done + 1, steps + 1):
             with log.timing("update"):
                 batch = [episodes[i] for i in batch_indices(step, settings.batch_size, len(episodes), settings.seed)]
                 # Each turn is one sample, on exactly the prompt that it had. The loss is on the response alone.
@@ -97,8 +95,10 @@ def main() -> None:
             log.write(step, row)
             counts["overlong"] += len(samples) - len(fitting)
             progress.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
+            progress.update()
             if step == steps or (settings.save_every and step % settings.save_every == 0):
                 checkpoint.save(trainer, step)
+        progress.close()
         if counts["overlong"]:
             ranks.print(f"Left out {counts['overlong']} turns that were longer than {window} tokens")
         ranks.print(f"Wrote {checkpoint.export_final(trainer)}")

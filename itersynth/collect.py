@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from tqdm import tqdm
 
 from itersynth.distributed import Ranks
 from itersynth.episode import Episode, Question, Turn, read_episodes
@@ -38,7 +37,7 @@ def collect(
         if done:
             ranks.print(f"{len(done)} of {len(jobs)} episodes are already done")
 
-        progress = tqdm(total=len(mine), unit="episode", disable=ranks.rank > 0 or bool(on_turn) or not mine)
+        progress = ranks.progress(len(mine), "episode", hidden=bool(on_turn))
         errors: list[str] = []  # since the last episode that worked
 
         def store(episode: Episode) -> None:

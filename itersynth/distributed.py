@@ -5,9 +5,12 @@ slow rollout may last days, but which fails at once when a rank dies. torch is i
 """
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from tqdm import tqdm
 
 from itersynth.errors import UserError
 
@@ -75,9 +78,12 @@ class Ranks:
 
     def print(self, text: str) -> None:
         if self.rank == 0:
-            from tqdm import tqdm
-
             tqdm.write(text)
+
+    def progress(self, total: int, unit: str, done: int = 0, hidden: bool = False) -> "tqdm[Any]":
+        """Rank 0's progress bar. A log file gets an update now and then, not ten a second."""
+        interval, hidden = 0.1 if sys.stderr.isatty() else 10, hidden or self.rank > 0 or done == total
+        return tqdm(total=total, initial=done, unit=unit, mininterval=interval, disable=hidden)
 
     def close(self) -> None:
         if self.size > 1:

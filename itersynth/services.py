@@ -20,6 +20,7 @@ from itersynth.errors import ServiceDown, UserError
 
 T = TypeVar("T")
 MAX_REPLY = 2**25  # bytes
+FIRST_WAIT = 0.5  # seconds before the first retry; each later wait is twice as long
 NO_CREDIT = re.compile("insufficient_quota|not enough credits|insufficient.?balance", re.IGNORECASE)
 
 
@@ -60,7 +61,7 @@ class Services:
         timeout = min(self.timeout, patience)
         for attempt in range(self.retries + 1):
             self.counts[f"{service}_requests"] += 1
-            wait = min(0.5 * 2**attempt, 60) * random.uniform(0.75, 1.25)
+            wait = min(FIRST_WAIT * 2**attempt, 60) * random.uniform(0.75, 1.25)
             try:
                 sending = self.threads.submit(self._send, service, url, timeout, request)
                 status, retry_after, text = await asyncio.wrap_future(sending)

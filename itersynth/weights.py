@@ -85,6 +85,9 @@ def read_weights(folder: Path, model: Model) -> Iterator[tuple[str, Tensor]]:
         files |= dict.fromkeys(file.keys(), file)
     if model.vocabulary > model.config.vocab_size:
         raise UserError(f"{folder}: the tokenizer has {model.vocabulary} entries, more than the model's vocab_size")
+    expected = {stored for name, _ in model.named_parameters() for stored in stored_names(name)}
+    if extra := sorted(files.keys() - expected - {"lm_head.weight"}):  # a tied head may be stored as well
+        raise UserError(f"{folder}: config.json has no place for {extra[0]}")
     for name, parameter in list(model.named_parameters()):
         if missing := [stored for stored in stored_names(name) if stored not in files]:
             raise UserError(f"{folder}: the checkpoint has no {missing[0]}")

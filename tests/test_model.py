@@ -1,0 +1,134 @@
+"""The model and its files, against transformers."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from helpers import plain_logits, random_checkpoint
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from itersynth import weights
+from itersynth.card import TINY, locate
+from itersynth.chat import Chat
+from itersynth.episode import Message
+from itersynth.errors import UserError
+from itersynth.model import Config, rope_table
+from itersynth.weights import empty_model, export, load_model, read_config
+
+IDS = [(37 * i + 5) % 400 for i in range(300)]
+
+
+def ours(folder, ids=IDS, vocabulary=None):
+    model = load_model(folder, vocabulary or read_config(folder).vocab_size, torch.float32, torch.device("cpu"))
+    return plain_logits(model, ids)
+
+
+@torch.no_grad()
+def theirs(folder, ids=IDS):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([ids])).logits[0]
+
+
+def edited(checkpoint, folder, drop=(), **changes):
+    shutil.copytree(checkpoint, folder)
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in drop}))
+    return folder
+
+
+@pytest.mark.parametrize(("tied", "shard_size"), [(True, "1GB"), (False, "1GB"), (False, "50KB")])
+def test_logits_match_transformers(tmp_path, tied, shard_size):
+    folder = random_checkpoint(tmp_path, shard_size, tie_word_embeddings=tied)
+    assert (folder / weights.INDEX).exists() == (shard_size == "50KB")
+    for ids in (IDS, IDS[:20]):  # a span that goes alone, and one that goes in a bucket
+        assert (ours(folder, ids) - theirs(folder, ids)).abs().max() < 1e-4
+
+
+def test_smollm2_matches_transformers():
+    try:
+        folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except UserError:
+        pytest.skip("needs the model hub")
+    messages = [Message("system", "Be brief."), Message("user", "Which river runs through Vienna? 维也纳")]
+    ids = Chat(folder).prompt(messages)
+    template = AutoTokenizer.from_pretrained(folder).apply_chat_template
+    assert ids == template([m._asdict() for m in messages], add_generation_prompt=True)["input_ids"]
+    assert (ours(folder, ids) - theirs(folder, ids)).abs().max() < 1e-3
+
+
+def test_the_bundled_model_is_an_ordinary_small_checkpoint():
+    assert (ours(TINY) - theirs(TINY)).abs().max() < 1e-3
+    assert sum(path.stat().st_size for path in TINY.iterdir()) < 5e6
+    messages = [Message("user", "Question: Who is Bako of Ashford's rival?\n北京")]
+    template = AutoTokenizer.from_pretrained(TINY).apply_chat_template
+    assert Chat(TINY).prompt(messages) == template([messages[0]._asdict()], add_generation_prompt=True)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("hidden", "mlp", "layers", "heads", "tied", "count"),
+    [
+        (1024, 3072, 28, 16, True, 596_049_920),
+        (2048, 6144, 28, 16, True, 1_720_574_976),
+        (2560, 9728, 36, 32, True, 4_022_468_096),
+        (4096, 12288, 36, 32, False, 8_190_735_360),
+    ],
+)
+def test_published_shapes(hidden, mlp, layers, heads, tied, count):
+    config = Config(151936, hidden, mlp, layers, heads, 8, 128, 1e-6, 1e6, 40960, tied, True)
+    assert sum(p.numel() for p in empty_model(config, 151669).parameters()) == count
+
+
+def test_both_spellings_of_rope_theta(checkpoint, tmp_path):
+    old = edited(checkpoint, tmp_path / "old", drop=["rope_parameters"], rope_theta=1e6, rope_scaling=None)
+    assert torch.equal(ours(old), ours(checkpoint))
+
+
+def test_rope_is_exact_far_out(checkpoint):
+    cos, _ = rope_table(torch.tensor([30000]), read_config(checkpoint))
+    assert cos[0, 0, :8].tolist() == pytest.approx([math.cos(30000 * 1e6 ** (-j / 8)) for j in range(8)], abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6}}, "yarn"),
+        ({"rope_scaling": {"type": "llama3"}}, "llama3"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"tie_word_embeddings": False}, "lm_head.weight"),
+        ({"intermediate_size": 64}, "shape"),
+        ({"num_hidden_layers": 1}, "layers.1"),
+    ],
+)
+def test_refusals_name_the_cause(checkpoint, tmp_path, changes, cause):
+    with pytest.raises(UserError, match=cause):
+        ours(edited(checkpoint, tmp_path / "m", **changes))
+
+
+def test_tied_with_the_head_in_the_file(checkpoint, tmp_path):
+    path = edited(checkpoint, tmp_path / "m") / "model.safetensors"
+    tensors = load_file(checkpoint / path.name)
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, path)
+    assert torch.equal(ours(path.parent), ours(checkpoint))
+
+
+def test_a_cut_off_file_is_named(checkpoint, tmp_path):
+    path = edited(checkpoint, tmp_path / "m") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(UserError, match="model.safetensors is missing or corrupt"):
+        ours(path.parent)
+
+
+def test_spare_head_rows_are_cut(checkpoint):
+    assert torch.equal(ours(checkpoint, vocabulary=450), ours(checkpoint)[:, :450])
+
+
+@pytest.mark.parametrize("shard_bytes", [2**30, 50_000])
+def test_exports_load_in_transformers(checkpoint, tmp_path, monkeypatch, shard_bytes):
+    monkeypatch.setattr(weights, "SHARD_BYTES", shard_bytes)
+    model = load_model(checkpoint, 520, torch.float32, torch.device("cpu"))
+    export(checkpoint, tmp_path, ((name, 1.01 * p) for name, p in model.named_parameters()))
+    assert (ours(tmp_path) - theirs(tmp_path)).abs().max() < 1e-4 < (ours(tmp_path) - ours(checkpoint)).abs().max()
+    assert json.loads((tmp_path / "config.json").read_text())["rope_theta"] == 1e6  # where transformers 4 looks

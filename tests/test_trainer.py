@@ -1,0 +1,124 @@
+import random
+
+import pytest
+import torch
+from gradient_worker import CASES, TEMPERATURE, gradients, samples
+from helpers import plain_logits, torchrun
+from transformers import AutoModelForCausalLM
+
+from itersynth.card import TINY
+from itersynth.chat import Chat
+from itersynth.checkpoint import export_final
+from itersynth.distributed import Ranks
+from itersynth.packing import Batch, Sample, plan
+from itersynth.policy import Sampling
+from itersynth.sampler import Request, Sampler
+from itersynth.settings import TrainFlags
+from itersynth.trainer import Trainer
+from itersynth.weights import load_model, stored_names
+
+
+def naive_gradients(folder, loss, kl, count):
+    """transformers, one sample at a time, with the loss written out again."""
+    model, reference = (AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
+    reference.requires_grad_(False).model.norm.weight.mul_(0.9)
+    batch, total, vocabulary = samples(count, loss), 0, Chat(TINY).vocabulary
+    tokens = sum(len(sample.response) for sample in batch)
+
+    def logprobs(model, sample):
+        logits = model(torch.tensor([sample.prompt + sample.response])).logits[0, len(sample.prompt) - 1 : -1]
+        return (logits[:, :vocabulary] / TEMPERATURE).log_softmax(-1)[range(len(sample.response)), sample.response]
+
+    for sample in batch:
+        new = logprobs(model, sample)
+        gap = new.detach() - torch.tensor(sample.logprobs)
+        if loss == "sft":
+            total -= new.sum() / tokens
+        elif loss == "grpo":  # at ρ = 1, the gradient of ρ is that of log π
+            total -= (gap.exp().clamp(max=2) * sample.advantage * new).sum() / tokens
+        else:
+            total -= gap.mean().exp().clamp(max=2) * sample.advantage * new.mean() / len(batch)
+        ratio = (logprobs(reference, sample) - new).exp()
+        total += kl * (ratio - ratio.log() - 1).sum() / tokens
+    total.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_raw_gradients_equal_a_naive_reference(checkpoint, tmp_path, ranks):
+    if ranks == 1:
+        results = gradients(str(checkpoint), Ranks())
+    else:
+        torchrun(ranks, "tests/gradient_worker.py", checkpoint, tmp_path / "gradients.pt")
+        results = torch.load(tmp_path / "gradients.pt")
+    for (loss, kl, _, count), ours in zip(CASES, results, strict=True):
+        theirs = naive_gradients(checkpoint, loss, kl, count)
+        for name, gradient in ours.items():
+            expected = torch.cat([theirs[stored] for stored in stored_names(name)])
+            assert (gradient - expected).norm() < 1e-4 * expected.norm(), (loss, kl, count, name)
+
+
+def trainer_for(checkpoint, loss="grpo", **settings):
+    return Trainer(TrainFlags(model=str(checkpoint), **{"dtype": "float32"} | settings), Ranks(), loss, TEMPERATURE)
+
+
+def draw_samples(model):
+    requests = [Request(list(range(3, 40)), 12, seed) for seed in range(4)]
+    Sampler(model, Sampling(TEMPERATURE), (), 64, 0.01).generate(requests)
+    return [Sample(r.prompt, r.response, (-1.0) ** i, r.logprobs) for i, r in enumerate(requests)]
+
+
+def whole(trainer):
+    return torch.cat([tensor.flatten() for _, tensor in trainer.weights(torch.float32)])
+
+
+def test_sample_step_sample_equals_a_fresh_load(checkpoint, tmp_path):
+    trainer = trainer_for(checkpoint, out=str(tmp_path))
+    before = draw_samples(trainer.snapshot())
+    row = trainer.update([before], 1e-2)
+    assert row["sampler_gap"] < 1e-5 and row["clip_share"] == 0  # at T = 0.6, the first ratio is 1
+    fresh = load_model(export_final(trainer), trainer.chat.vocabulary, torch.float32, trainer.device)
+    assert draw_samples(trainer.snapshot()) == draw_samples(fresh) != before
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "final")(torch.tensor([[5, 6, 7]])).logits[0]
+    assert (plain_logits(fresh, [5, 6, 7]).cpu() - theirs[:, : fresh.vocabulary]).abs().max() < 1e-4
+
+
+def test_later_updates_are_measured_against_the_sampling_policy(checkpoint):
+    trainer = trainer_for(checkpoint)
+    batch = draw_samples(trainer.snapshot())
+    row = trainer.update([batch, batch], 1e-2)
+    assert row["updates"] == 2 and row["sampler_gap"] < 1e-5 and 0.2 < row["clip_share"] <= 0.5
+
+
+def test_a_learning_rate_of_1e_6_moves_weights_under_bfloat16(checkpoint):
+    trainer = trainer_for(checkpoint, dtype="bfloat16", weight_decay=0)
+    before = whole(trainer)
+    trainer.update([samples(9, "grpo")], 1e-6)
+    moved = (whole(trainer) - before)[(before.abs() - 0.02).abs() < 0.005].abs()
+    assert moved.median() == pytest.approx(1e-6, rel=0.05)
+    assert {v.dtype for state in trainer.optimizers[0].state.values() for v in state.values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(("advantage", "dropped"), [(0.0, 0), (float("inf"), 1)])
+def test_nothing_to_learn_or_a_bad_gradient_leaves_the_weights_alone(checkpoint, advantage, dropped):
+    trainer = trainer_for(checkpoint)
+    before = whole(trainer)
+    row = trainer.update([[Sample([1, 2], [3], advantage, [-6.0])], []], 1e-2)
+    assert (row["updates"], row["non_finite_updates"]) == (0, dropped) and torch.equal(whole(trainer), before)
+
+
+def test_packing_shares_beginnings():
+    batch = Batch([Sample([1, 2, 3], [4, 9]), Sample([1, 2, 3], [5, 6, 9]), Sample([1], [7, 9])], torch.device("cpu"))
+    assert (batch.tokens.tolist(), batch.positions.tolist()) == ([1, 2, 3, 4, 5, 6, 7], [0, 1, 2, 3, 3, 4, 1])
+    assert batch.predictors.tolist() == [2, 3, 2, 4, 5, 0, 6]
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 8])
+def test_a_plan_keeps_every_sample_within_budget_and_balances_the_ranks(ranks):
+    rng = random.Random(0)
+    many = [Sample([i] * rng.randint(5, 120), [0]) for i in range(400)]
+    shares = plan(many, 1000, ranks)
+    assert sorted(s.prompt[0] for share in shares for part in share for s in part) == list(range(400))
+    sizes = [[sum(len(s.inputs) for s in part) for part in share] for share in shares]
+    assert len({len(share) for share in sizes}) == 1 and max(map(max, sizes)) <= 1000
+    assert max(map(sum, sizes)) < 1.1 * sum(map(sum, sizes)) / ranks
