@@ -8,7 +8,7 @@ from itersynth.errors import UserError
 from itersynth.policy import Policy, Sampling
 from itersynth.remote_policy import RemotePolicy
 from itersynth.services import Services, api_key
-from itersynth.settings import Settings
+from itersynth.settings import ModelFlags, Settings, resolve
 
 
 def _cast(s: Settings) -> dict[str, tuple[str, str]]:
@@ -37,16 +37,22 @@ def _key(settings: Settings, use: str) -> str:
     return api_key(f"{use.upper()}_API_KEY") or (api_key("OPENAI_API_KEY") if hosts[use] == owner else "")
 
 
+def habits(settings: Settings, use: str) -> ModelFlags:
+    """The prompts and thinking mode for this use. The flags speak for --model; any other goes by its own card."""
+    model = _cast(settings)[use][0]
+    return settings if model in (settings.model, "teacher") else resolve(ModelFlags, {"model": model}, use)
+
+
 def open_policy(settings: Settings, use: str, sampling: Sampling, services: Services) -> Policy | None:
     """None stands for the scripted teacher, which is made anew for each episode."""
     model, name = _cast(settings)[use]
-    helper = use in ("judge", "extractor")
+    thinking = habits(settings, use).thinking
     if model == "teacher":
-        if helper:
+        if use in ("judge", "extractor"):
             raise UserError(f"the scripted teacher can't be the {use}")
         return None
     if is_server(model):
-        return RemotePolicy(services, use, model, name, _key(settings, use), sampling, settings.thinking or helper)
+        return RemotePolicy(services, use, model, name, _key(settings, use), sampling, thinking)
 
     from itersynth.chat import Chat
     from itersynth.local_policy import LocalPolicy
@@ -54,7 +60,7 @@ def open_policy(settings: Settings, use: str, sampling: Sampling, services: Serv
 
     folder = locate(model)
     read_config(folder)  # an unknown architecture is the more useful complaint, so it comes first
-    chat = Chat(folder, settings.thinking)
+    chat = Chat(folder, thinking)
     weights = load_model(folder, chat.vocabulary, compute_dtype(settings.dtype), local_device())
     # A judge reads a whole turn and its own instructions, and then replies.
     window = settings.max_context + 8192 * (use == "judge")

@@ -85,7 +85,7 @@ def _tidy(path: Path, order: list[tuple[str, int]], keep_failed: bool) -> set[tu
 
 
 def describe(summary: dict[str, Any]) -> str:
-    lines = [f"{summary['episodes']} episodes: " + ", ".join(f"{n} {end}" for end, n in summary["endings"].items() if n)]
+    lines = ["Episodes: " + ", ".join(f"{n} {end}" for end, n in summary["endings"].items() if n)]
     if summary["accuracy"] is not None:
         low, high = summary["interval"]
         lines.append(

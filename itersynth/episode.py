@@ -14,6 +14,8 @@ from itersynth.errors import UserError
 from itersynth.records import json_lines
 from itersynth.storage import FORMAT, check_format
 
+ROLES = ("planner", "synthesizer", "researcher", "actor")  # IterSynth's two, IterResearch's, ReAct's
+
 
 class Hop(NamedTuple):
     """One gold step of a chain: this query finds this answer in the document with this title."""
@@ -44,7 +46,7 @@ class Action(NamedTuple):
 class Turn:
     """One prompt and one response: the unit of judging, and one sample in training."""
 
-    role: str  # planner, synthesizer, researcher (IterResearch) or actor (ReAct)
+    role: str
     messages: list[Message]
     response: str = ""
     prompt_tokens: int = 0

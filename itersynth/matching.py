@@ -8,15 +8,16 @@ from collections.abc import Iterable
 from itersynth.episode import Hop
 from itersynth.search import CJK
 
+MARKS = "".join(c for c in map(chr, range(0x300, 0x2000)) if unicodedata.category(c)[0] == "M")  # Hindi's vowels, say
 # A number keeps its sign and point, and a word its + or #: 3.5 is not 35, and C++ is not C.
-WORD = re.compile(rf"(?:(?<!\w)-)?\d+(?:\.\d+)*|[{CJK}]|[^\W\d_{CJK}]+[+#]*")
+WORD = re.compile(rf"(?:(?<!\w)-)?\d+(?:\.\d+)*|[{CJK}]|(?:[^\W\d_{CJK}]|[{MARKS}])+[+#]*")
 
 
 @functools.lru_cache(4096)
 def normalise(text: str) -> str:
-    """Without case, punctuation, articles or thousands separators."""
+    """Without case, punctuation, articles, or the marks in 1,000 and U.S.A. and 1969.0."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
-    text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\b[a-z])\.(?=[a-z]\b)", "", text)  # 1,000 and U.S.A.
+    text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\b[a-z])\.(?=[a-z]\b)|(?<=\d)\.0+(?![.]?\d)", "", text)
     words = WORD.findall(text)
     # "The Hague" loses its article, but "vitamin A" ends in none.
     kept = [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:]

@@ -5,6 +5,9 @@ from typing import NamedTuple, Protocol
 from itersynth.episode import Message, Turn
 
 
+HELPER_TOKENS = 4096  # in the reply of a judge or an extractor
+
+
 class Sampling(NamedTuple):
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 is off
@@ -30,4 +33,4 @@ async def ask(policy: Policy, instructions: str, material: str, seed: int = 0) -
     """One question to a helper model. The reply is empty if it was cut off, or the question did not fit."""
     turn = Turn("helper", [Message("system", instructions), Message("user", material)])
     room = policy.window - policy.count(turn.messages)
-    return turn.response if room > 0 and await policy.respond(turn, min(room, 4096), seed) else ""
+    return turn.response if room > 0 and await policy.respond(turn, min(room, HELPER_TOKENS), seed) else ""

@@ -4,6 +4,7 @@ What turns have in common comes first (instructions, question, summary) and the 
 Synthesizer reuses the Planner's KV cache. The `brief` style is for tuned models, which need no instructions.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from itersynth.episode import Message
@@ -46,7 +47,7 @@ Write it in the language of the question, and keep:
 Leave out the rest, and add nothing that the evidence does not say."""
 
 # A role's part: ρ_P and ρ_S in the equations.
-ROLES = {
+ROLE_PARTS = {
     "full": {
         "planner": "You are the Planner. Check each condition of the question against the summary. If all are "
         "settled, answer. If not, call a tool for the most useful missing fact, in a way not yet tried.",
@@ -69,30 +70,28 @@ ROLES = {
 @dataclass(frozen=True)
 class Prompts:
     agent: str
-    style: str
+    styles: Mapping[str, str]  # by role: after a role swap, each model gets the style that it knows
     tools: str  # a line about each
 
-    def _opening(self, text: str) -> list[Message]:
-        system = [Message("system", SYSTEM[self.agent] + ACTIONS + self.tools)] if self.style == "full" else []
-        return [*system, Message("user", text)]
-
-    def _part(self, role: str, forced: bool = False) -> str:
-        return ROLES[self.style]["forced" if forced else role]
-
     def planner(self, question: str, summary: str, forced: bool) -> list[Message]:
-        return self._opening(_state(question, summary) + self._part("planner", forced))
+        return self._prompt("planner", _state(question, summary), forced)
 
     def synthesizer(self, question: str, summary: str, decision: str, results: str) -> list[Message]:
-        return self._opening(_state(question, summary) + _step(decision, results) + self._part("synthesizer"))
+        return self._prompt("synthesizer", _state(question, summary) + _step(decision, results))
 
     def researcher(self, question: str, report: str, action: str, forced: bool, results: str) -> list[Message]:
         last_step = _step(action, results) if action else ""
-        return self._opening(_state(question, report, "Report") + last_step + self._part("researcher", forced))
+        return self._prompt("researcher", _state(question, report, "Report") + last_step, forced)
 
     def actor(self, question: str, history: list[Message], forced: bool, results: str) -> list[Message]:
         if not history:
-            return self._opening(f"Question: {question}\n{self._part('actor', forced)}")
-        return [*history, Message("user", _wrapped(results) + self._part("actor", forced))]
+            return self._prompt("actor", f"Question: {question}\n", forced)
+        return [*history, self._prompt("actor", _wrapped(results), forced)[-1]]
+
+    def _prompt(self, role: str, text: str, forced: bool = False) -> list[Message]:
+        style = self.styles[role]
+        system = [Message("system", SYSTEM[self.agent] + ACTIONS + self.tools)] if style == "full" else []
+        return [*system, Message("user", text + ROLE_PARTS[style]["forced" if forced else role])]
 
 
 def _state(question: str, memory: str, name: str = "Summary") -> str:

@@ -9,11 +9,11 @@ from itersynth.agents import AGENTS, Stage
 from itersynth.cache import Cache
 from itersynth.card import model_digest
 from itersynth.distributed import Ranks
-from itersynth.episode import Episode, Message, Question, Turn
+from itersynth.episode import ROLES, Episode, Message, Question, Turn
 from itersynth.errors import ContextFull, ServiceDown, UserError
 from itersynth.judge import Judge, RuleJudge
 from itersynth.llm_judge import RUBRICS, LLMJudge
-from itersynth.casting import has_gpu, open_policy
+from itersynth.casting import habits, has_gpu, open_policy
 from itersynth.policy import Policy, Sampling
 from itersynth.prompts import Prompts
 from itersynth.remote_policy import RemotePolicy
@@ -55,7 +55,6 @@ class Runner:
             source = Web(s, self.services, cache)
         extractor = self.open("extractor", HELPER_SAMPLING) if s.extractor_model else None
         self.tools = Tools(s, source, cache, extractor, overlap=has_gpu(s))
-        self.prompts = Prompts(s.agent, s.prompts, self.tools.describe())
 
         self.judge: Judge = RuleJudge()
         judge = self.open("judge", HELPER_SAMPLING) if s.judge != "rule" else None
@@ -64,6 +63,8 @@ class Runner:
             self.judge = LLMJudge(judge, name, cache, rubrics)
             self.contents["rubrics"] = digest([file_digest(path) for path in sorted(rubrics.glob("*.toml"))])
         self.swapped = {role: self.open(role) for role in ("planner", "synthesizer") if getattr(s, f"{role}_model")}
+        styles = dict.fromkeys(ROLES, s.prompts) | {role: habits(s, role).prompts for role in self.swapped}
+        self.prompts = Prompts(s.agent, styles, self.tools.describe())
 
         self.loop = asyncio.new_event_loop()
         self.loop.run_until_complete(self.tools.check())
@@ -137,8 +138,7 @@ class Runner:
                 judging.append(asyncio.create_task(score(turn, len(episode.turns) - 1)))
 
         teacher = Teacher(episode, settings.max_rounds)
-        roles = ("planner", "synthesizer", "researcher", "actor")
-        policies = {role: self.swapped.get(role, policy) or teacher for role in roles}
+        policies = {role: self.swapped.get(role, policy) or teacher for role in ROLES}
         if teacher in policies.values() and not episode.question.hops:
             raise UserError(f"the scripted teacher follows gold hops, and question {episode.question.id} has none")
         try:

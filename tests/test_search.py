@@ -1,0 +1,103 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from helpers import ROOT, call, play, write
+
+from itersynth.distributed import Ranks
+from itersynth.errors import UserError
+from itersynth.matching import shows
+from itersynth.questions import read_questions
+from itersynth.runner import Job, Runner
+from itersynth.search import Index, build_index
+from itersynth.settings import Settings
+from itersynth.tools import excerpt
+from itersynth.world import World
+
+DATA = ROOT.parent / "shared" / "data"
+PASSAGES = [
+    {"title": "Danube", "text": "The river flows through Vienna AND Budapest."},
+    {"title": "北京", "text": "北京市是中国的首都。", "url": "https://example.org/bj"},
+    {"contents": '"Danube"\nIt ends in the Black Sea.'},
+]
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write(tmp_path / "corpus.jsonl", PASSAGES)
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [("flowing rivers", "Danube"), ("中国首都在哪里", "北京"), ("京", "北京"), ("AND", "Danube"), ('"vienna', "Danube")]
+    + [(q, "Danube") for q in ("-vienna*", "title:vienna", "NEAR(vienna", "'; DROP TABLE passages; -- vienna\0")]
+    + [("", None), ('"" * ^', None), ("zebra", None)],
+)
+def test_queries_are_plain_text(corpus, tmp_path, query, found):
+    hits = Index(build_index(corpus, tmp_path / "a?b#c")).search(query, 1)
+    assert [hit.title for hit in hits] == [found] * bool(found)
+
+
+def test_visit_reads_a_whole_document_by_title_or_url(corpus):
+    episode = play([call("visit", url=["danube", "https://example.org/bj", "Nile"]), ""], corpus=str(corpus), agent="react")
+    danube, beijing, nile = episode.turns[0].observation.split("\n")
+    assert "Vienna" in danube and "Black Sea" in danube and "首都" in beijing and nile.startswith("Not read")
+
+
+def test_an_index_is_built_once_and_again_when_the_corpus_changes(corpus, tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        built = set(pool.map(lambda _: build_index(corpus, tmp_path / "i").stat().st_ino, range(4)))
+    assert len(built) == 1
+    assert Index(build_index(write(corpus, PASSAGES[:1]), tmp_path / "i")).size == 1
+
+
+def test_a_failed_build_leaves_no_index(corpus, tmp_path):
+    with pytest.raises(UserError, match="row 4: no text"):
+        build_index(write(corpus, [*PASSAGES, {"title": "x"}]), tmp_path / "i")
+    assert all(path.suffix == ".lock" for path in (tmp_path / "i").iterdir())
+
+
+def test_an_excerpt_keeps_what_serves_the_goal():
+    kept = excerpt("Filler sentence here. " * 900 + "The mayor is Ada. " + "More filler. " * 900, "mayor", 600)
+    assert "The mayor is Ada." in kept and len(kept) < 620
+
+
+@pytest.mark.skipif(not DATA.exists(), reason="needs the public data files")
+def test_recall_on_real_data(tmp_path):
+    cmrc = json.loads((DATA / "cmrc2018_trial.json").read_text())
+    corpus = write(tmp_path / "zh.jsonl", [{"title": c["title"], "text": c["context_text"]} for c in cmrc])
+    index = Index(build_index(corpus, tmp_path))
+    chinese = sum(c["title"] in [h.title for h in index.search(q["query_text"], 3)] for c in cmrc for q in c["qas"])
+    index = Index(build_index(DATA / "musique-100-corpus.json", tmp_path))
+    hops = [hop for question in read_questions(DATA / "musique-100.json") for hop in question.hops]
+    english = sum(hop.title in [hit.title for hit in index.search(hop.query, 3)] for hop in hops)
+    print(f"recall@3: {chinese}/1002 Chinese, {english}/{len(hops)} English")
+    assert chinese >= 985 and english >= 200
+
+
+def test_a_world_is_seeded_and_its_splits_share_no_fact():
+    corpus, train, test = World(people=200, train=300, test=50).generate()
+    assert (corpus, train, test) == World(people=200, train=300, test=50).generate()
+    assert corpus != World(seed=1, people=200, train=300, test=50).generate()[0]
+    seen, held_out = ({hop["query"] for q in split for hop in q["hops"]} for split in (train, test))
+    assert not seen & held_out and len({q["question"] for q in train}) == 300
+    people = {passage["title"] for passage in corpus}
+    assert len({person.split()[0] for person in people}) < len(people) == 200  # namesakes
+    assert 0.25 < sum("Gossip" in passage["text"] for passage in corpus) / 1600 < 0.35
+
+
+@pytest.mark.parametrize("agent", ["itersynth", "iterresearch", "react"])
+def test_the_teacher_solves_long_chains_from_what_search_returns(tmp_path, agent):
+    World(people=3000, min_hops=12, max_hops=12, train=5, test=0).write(tmp_path)
+    runner = Runner(Settings(model="teacher", agent=agent, corpus=str(tmp_path / "corpus.jsonl")), Ranks())
+    for episode in runner.run(None, [Job(q, 0, 0) for q in read_questions(tmp_path / "train.jsonl")]):
+        results = [turn.observation for turn in episode.turns if turn.observation]
+        assert episode.correct and all(shows(*pair) for pair in zip(results, episode.question.hops, strict=True))
+
+
+def test_the_teacher_does_not_know_what_search_does_not_find(corpus, tmp_path):
+    hops = [{"query": "source of the Danube", "answer": "Black Forest", "title": "Danube"}]
+    (question,) = read_questions(write(tmp_path / "q.jsonl", [{"question": "?", "answer": "Black Forest", "hops": hops}]))
+    (episode,) = Runner(Settings(model="teacher", corpus=str(corpus)), Ranks()).run(None, [Job(question, 0, 0)])
+    assert [turn.action.name for turn in episode.turns if turn.action] == ["search", "visit", "answer"]
+    assert not episode.correct and not any("Forest" in turn.response for turn in episode.turns)
