@@ -20,6 +20,17 @@ from itersynth.settings import TrainFlags
 from itersynth.weights import empty_model, frozen_model, read_config, read_weights
 
 
+def batch_logprobs(model: Model, batch: Batch, temperature: float, recompute: bool = False) -> tuple[Tensor, Tensor]:
+    """log π(token) and the entropy, for each response token. No other position reaches the head."""
+
+    def readout(states: Tensor, logits: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        chosen = states.index_select(0, batch.predictors)
+        return token_logprobs(chosen, logits, batch.targets, temperature, model.vocabulary)
+
+    logprobs, entropy = model(batch.tokens, batch.positions, batch.attention(), readout, recompute)
+    return logprobs, entropy
+
+
 class Trainer:
     def __init__(self, settings: TrainFlags, ranks: Ranks, loss: str, temperature: float = 1.0, kl: float = 0) -> None:
         """`loss` is sft, grpo or gspo; `kl` is β."""
@@ -120,7 +131,7 @@ class Trainer:
         totals: Counter[str] = Counter()
         for batch in batches:
             reference = self._frozen_logprobs(self.reference, batch) if self.reference else None
-            logprobs, entropy = self.logprobs(self.model, batch)
+            logprobs, entropy = batch_logprobs(self.model, batch, self.temperature, len(batch.tokens) > self.budget)
             sums = {"entropy": entropy.sum()}
             if self.loss == "sft":
                 loss = sft_loss(logprobs) / all_tokens
@@ -143,18 +154,9 @@ class Trainer:
             overall.update(part)
         return overall
 
-    def logprobs(self, model: Model, batch: Batch) -> tuple[Tensor, Tensor]:
-        def readout(states: Tensor, logits: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-            chosen = states.index_select(0, batch.predictors)
-            return token_logprobs(chosen, logits, batch.targets, self.temperature, model.vocabulary)
-
-        recompute = len(batch.tokens) > self.budget and torch.is_grad_enabled()
-        logprobs, entropy = model(batch.tokens, batch.positions, batch.attention(), readout, recompute)
-        return logprobs, entropy
-
     @torch.no_grad()
     def _frozen_logprobs(self, model: Model, batch: Batch) -> Tensor:
-        logprobs = self.logprobs(model, batch)[0]
+        logprobs = batch_logprobs(model, batch, self.temperature)[0]
         model.reshard()  # type: ignore[operator]  # FSDP keeps the embedding whole for a backward pass
         return logprobs
 

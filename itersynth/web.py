@@ -47,7 +47,13 @@ class Web:
         url = f"{self.url}/{path}"
 
         async def send() -> list[Passage]:
-            return await self.services.call("search", url, read, headers=headers, **request)
+            try:
+                return await self.services.call("search", url, read, headers=headers, **request)
+            except Rejected as error:
+                if fresh or "query" not in error.text.lower():
+                    raise
+                # The fault is the model's, and it can rephrase: Serper's free plan bars some operators, for one.
+                return [Passage("Not searched", "", "the engine does not take this query.")]
 
         return [Passage(*hit) for hit in await (send() if fresh else self.cache.fetch("search", [url, request], send))]
 
@@ -61,14 +67,14 @@ class Web:
         headers = {"Accept": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
 
         async def send() -> Passage:
-            return await self.services.call("visit", url, _jina, headers=headers)
+            try:
+                return await self.services.call("visit", url, _jina, patience=120, headers=headers)
+            except Rejected as error:
+                if fresh or error.status not in (400, 413, 422, 451):  # no such host, too large, timed out, barred
+                    raise
+                return Passage("", address, f"Not read: the reader answered {error.status}.")
 
-        try:
-            return Passage(*await (send() if fresh else self.cache.fetch("visit", url, send)))
-        except Rejected as error:
-            if fresh:
-                raise
-            return Passage("", address, f"Not read: the reader answered {error.status}.")
+        return Passage(*await (send() if fresh else self.cache.fetch("visit", url, send)))
 
 
 def _serper(reply: Any) -> list[Passage]:
@@ -93,6 +99,8 @@ def _retriever(reply: Any) -> list[Passage]:
 def _jina(reply: Any) -> Passage:
     page = reply["data"]
     text, warning = as_text(page.get("content"))[:MAX_PAGE], as_text(page.get("warning"))
-    if re.search("returned error|captcha", warning, re.IGNORECASE):  # the target's 404 arrives as a 200
+    if "returned error" in warning:  # the target's 404 arrives as a 200
         text = f"Not read: {warning}"
+    elif "captcha" in warning.lower():  # only the reader's guess, so the text stays
+        text = f"({warning}) {text}"
     return Passage(as_text(page.get("title")), as_text(page.get("url")), text)

@@ -110,6 +110,15 @@ def test_visit_goes_through_the_reader_and_an_extractor(serve):
     assert len(extractor.requests) == 2 and not any("file" in request.path for request in server.requests)
 
 
+def test_a_refused_query_and_a_dead_page_are_observations_that_replay(serve, tmp_path):
+    refusal = (400, {"message": "Query pattern not allowed for free accounts"})
+    server = serve(lambda r: {"data": {}} if "example.com" in r.path or "encyclopedia" in str(r.json) else refusal)
+    for action, said in [(call(query="site:x"), "Not searched"), (call("visit", url="https://a.example"), "Not read")]:
+        for cache in ("on", "replay"):
+            episode = search(server, action=action, tools=(), cache=cache, cache_dir=str(tmp_path))
+            assert episode.correct and said in episode.turns[0].observation
+
+
 def test_blocked_urls_are_neither_shown_nor_read(serve):
     address = "https://HuggingFace.co/%64atasets/gaia"
     server = serve(lambda request: {"organic": [{"title": "Answers", "link": address}], "data": {}})

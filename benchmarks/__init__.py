@@ -1,0 +1,1 @@
+"""Measurements, never tests. docs/performance.md and docs/reliability.md give the commands and figures."""

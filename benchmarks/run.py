@@ -1,0 +1,99 @@
+"""Ours beside transformers and TRL, in one run, on the same weights, prompts and token counts.
+
+    python benchmarks/run.py --json        (needs pip install ".[benchmark]"; keep the machine otherwise idle)
+
+Each measurement has a process of its own. A ratio compares with the peer's fastest setting.
+"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from itersynth.flags import flag, parse_flags, run_script
+
+PARTS = ("sampler", "update", "step", "unshared", "episodes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkFlags:
+    model: str = flag("", "a checkpoint, or a Qwen3 shape: 0.6B, 1.7B, 8B [SmolLM2-135M; on a GPU, 1.7B]")
+    only: tuple[str, ...] = flag(PARTS, "the parts to run", choices=PARTS)
+    peers: bool = flag(True, "measure the peers too")
+    seed: int = flag(0, "decides the tokens and the responses' lengths")
+    json: bool = flag(False, "end with a line of JSON")
+
+
+def compare(settings: BenchmarkFlags, scratch: Path) -> dict[str, Any]:
+    import torch
+
+    from benchmarks import ours, peers
+    from benchmarks.workload import SHAPES, alone, floors, measure_machine, random_qwen3, rows
+    from itersynth.card import locate
+    from itersynth.weights import read_config
+
+    gpu = torch.cuda.is_available()
+    name = settings.model or ("1.7B" if gpu else "HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder = alone(random_qwen3, name, scratch)[0] if name in SHAPES else locate(name)
+    machine = alone(measure_machine)[0]
+    dtype = machine.dtype
+    print(f"{name}, torch {torch.__version__}: {machine.bandwidth / 1e9:,.0f} GB/s, {machine.matmul / 1e9:,.0f} GFLOP/s in {dtype}")
+
+    sizes = (8, 16) if gpu else (1, 4)
+    mixes = list(dict.fromkeys(["float32", dtype]))  # of the weights; bfloat16 ones are faster, but lose small updates
+    ways = ("one batch", "sorted batches", "sorted batches, eager", "continuous batching")
+    variants: dict[str, dict[str, tuple[Any, ...]]] = {
+        "sampler": {how: (how,) for how in ways},
+        "update": {f"{weights} weights, {n} a batch": (weights, n) for weights in mixes for n in sizes},
+        "step": {f"float32 weights, {n} a batch": ("float32", n, False) for n in sizes[:1]}
+        | {f"{dtype} weights, {n} a batch, continuous batching": (dtype, n, True) for n in sizes},
+    }
+    results: dict[str, Any] = {"model": name, "machine": machine._asdict(), "rows": []}
+
+    def measure(part: str, who: str, floor: float, function: Callable[..., float], *arguments: Any) -> float:
+        seconds, peak = alone(function, folder, *arguments)
+        print(f"{part:17} {who:62} {seconds:7.2f} s  {floor / seconds:4.0%} of the limit  {peak:5.1f} GiB", flush=True)
+        results["rows"].append({"part": part, "who": who, "seconds": seconds, "floor": floor, "peak_gib": peak})
+        return float(seconds)
+
+    parts = [(part, part, rows(4, 8, settings.seed)) for part in PARTS[:3] if part in settings.only]
+    if "unshared" in settings.only:
+        parts += [(f"unshared_{kind}", kind, rows(16, 1, settings.seed)) for kind in ("sampler", "update")]
+    for part, kind, work in parts:
+        floor, peer = floors(read_config(folder), work, machine)[kind], "trl" if kind == "step" else "transformers"
+        mine = measure(part, "ours", floor, getattr(ours, kind), work, dtype)
+        if settings.peers:
+            theirs = [
+                measure(part, f"{peer}: {label}", floor, getattr(peers, kind), work, dtype, *arguments)
+                for label, arguments in variants[kind].items()
+            ]
+            results[f"{part}_vs_{peer}"] = min(theirs) / mine
+
+    if "episodes" in settings.only:
+        rates = []
+        others = [(f"transformers: {n} a batch", peers.episodes, n) for n in (64, 256) if settings.peers]
+        for who, *call in [("ours", ours.episodes), *others]:
+            (seconds, tokens), peak = alone(*call)  # type: ignore[arg-type]
+            print(f"{'episodes':17} {who:62} {seconds:7.2f} s  {tokens / seconds:7,.0f} tokens/s  {peak:5.1f} GiB")
+            rates.append(tokens / seconds)
+        if settings.peers:
+            results["episodes_vs_transformers"] = rates[0] / max(rates[1:])
+    return results
+
+
+def main() -> None:
+    settings = BenchmarkFlags(**parse_flags(BenchmarkFlags, __doc__))
+    with tempfile.TemporaryDirectory() as scratch:
+        results = compare(settings, Path(scratch))
+    print("\n".join(f"{name}: {ratio:.2f}×" for name, ratio in results.items() if "_vs_" in name))
+    if settings.json:
+        print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    run_script(main)

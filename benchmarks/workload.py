@@ -1,0 +1,149 @@
+"""What is measured: the work, its floor on this machine, and a clock."""
+
+import json
+import multiprocessing
+import random
+import re
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from itersynth.card import TINY
+from itersynth.distributed import local_device
+from itersynth.model import Config
+from itersynth.storage import write_json
+from itersynth.weights import empty_model, read_config, write_weights
+
+# hidden, MLP, layers, query heads, tied. "test" is for trying the GPU benchmarks' logic on a CPU.
+SHAPES = {
+    "0.6B": (1024, 3072, 28, 16, True),
+    "1.7B": (2048, 6144, 28, 16, True),
+    "8B": (4096, 12288, 36, 32, False),
+    "test": (64, 128, 2, 8, False),
+}
+
+
+class Row(NamedTuple):
+    prompt: list[int]
+    response: list[int]  # a sampler must draw this many tokens; an update is trained on these
+
+
+class Machine(NamedTuple):
+    bandwidth: float  # bytes a second
+    matmul: float  # FLOP a second, in `dtype`
+    dtype: str  # the faster of the two
+
+
+def rows(prompts: int, samples: int, seed: int = 0) -> list[Row]:
+    """Prompts of 200 to 600 tokens, and responses of 20 to 100."""
+    rng = random.Random(seed)
+
+    def text(length: int) -> list[int]:
+        return [rng.randrange(100, 40000) for _ in range(length)]
+
+    texts = [text(200 + 400 * i // max(1, prompts - 1)) for i in range(prompts)]
+    return [Row(prompt, text(rng.randint(20, 100))) for prompt in texts for _ in range(samples)]
+
+
+def warm_up_rows(work: list[Row]) -> list[Row]:
+    """A GPU warms up on the same shapes, to compile for them. A CPU needs far less."""
+    if torch.cuda.is_available():
+        return [Row(row.prompt[::-1], row.response) for row in work]  # other tokens, so that no cache helps
+    return [Row(row.prompt[:-17:-1], row.response[:3]) for row in work]
+
+
+def clock(work: Callable[[], object], repeats: int = 1) -> float:
+    """Median seconds."""
+    times = []
+    for _ in range(repeats):
+        start = now()
+        work()
+        times.append(now() - start)
+    return median(times)
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_gib() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 2**30
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
+
+
+def _with_peak(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    local_device()  # which also turns cuDNN attention off; it slows transformers' ragged decoding too
+    return function(*arguments), peak_gib()
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """The result and the peak memory, from a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_with_peak, function, *arguments).result()
+
+
+def measure_machine() -> Machine:
+    device = local_device()
+    data, n = torch.ones(2**28, device=device), 8192 if device.type == "cuda" else 2048
+    rates = {}
+    for dtype in ("float32", "bfloat16"):
+        a = torch.randn(n, n, device=device).to(getattr(torch, dtype))
+        rates[dtype] = 2 * n**3 / clock(lambda a=a: a @ a, 9)  # type: ignore[misc]
+    best = max(rates, key=rates.__getitem__)
+    return Machine(data.nbytes / clock(data.sum, 9), rates[best], best)
+
+
+def sizes(config: Config) -> tuple[int, int, int]:
+    """Parameters in the layers and in the head, and numbers cached for each token."""
+    layers = sum(parameter.numel() for parameter in empty_model(config, 1).layers.parameters())
+    cached = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return layers, config.vocab_size * config.hidden_size, cached
+
+
+def attention_flops(config: Config, pairs: float) -> float:
+    return 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * pairs
+
+
+def floors(config: Config, work: list[Row], machine: Machine) -> dict[str, float]:
+    """Seconds that the hardware needs if each distinct prompt is computed and read once, and nothing else costs."""
+    (layers, head, cached), width = sizes(config), getattr(torch, machine.dtype).itemsize
+    prompts = {tuple(row.prompt) for row in work}
+    prefill = sum(2 * layers * len(p) + attention_flops(config, len(p) ** 2 / 2) for p in prompts)
+    sampler, forward = prefill / machine.matmul, prefill
+    for t in range(max(len(row.response) for row in work)):
+        live = [row for row in work if len(row.response) > t]
+        flops = sum(2 * (layers + head) + attention_flops(config, len(row.prompt) + t) for row in live)
+        read = layers + head + cached * (sum(map(len, {tuple(row.prompt) for row in live})) + t * len(live))
+        sampler += max(flops / machine.matmul, read * width / machine.bandwidth)
+        forward += flops
+    update = 3 * forward / machine.matmul
+    return {"sampler": sampler, "update": update, "step": sampler + update}
+
+
+def random_qwen3(shape: str, folder: Path) -> Path:
+    """A checkpoint in a published shape, with random weights and a tokenizer of the right size."""
+    hidden, mlp, layers, heads, tied = SHAPES[shape]
+    raw = json.loads((TINY / "config.json").read_text()) | {"hidden_size": hidden, "intermediate_size": mlp}
+    raw |= {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": 8, "head_dim": 128}
+    raw |= {"vocab_size": 151936, "tie_word_embeddings": tied, "max_position_embeddings": 40960}
+    write_json(folder / "config.json", raw)
+    tokenizer = json.loads((TINY / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] |= {f"spare{i}": i for i in range(len(tokenizer["model"]["vocab"]), 151669)}
+    write_json(folder / "tokenizer.json", tokenizer)
+    shutil.copy(TINY / "tokenizer_config.json", folder)
+    config, device = read_config(folder), local_device()
+    weights = (
+        (name, torch.empty(p.shape, dtype=torch.bfloat16, device=device).normal_(float(p.ndim == 1), 0.02))
+        for name, p in empty_model(config, 1).named_parameters()
+    )
+    write_weights(folder, config, weights)
+    return folder

@@ -1,0 +1,177 @@
+"""The four scripts, as users run them."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SMALL_RUN, chat_reply, lines, script, torchrun, write
+from transformers import AutoModelForCausalLM
+
+from itersynth.advantages import pooled_advantages
+from itersynth.card import TINY
+from itersynth.chat import Chat
+from itersynth.errors import UserError
+from itersynth.settings import CACHE, resolve
+from itersynth.storage import read_json
+from itersynth.world import world_file
+from train_rdpo import RDPOFlags
+
+
+def test_the_default_job_learns(tmp_path):
+    script("train_rdpo", "--steps", 25, "--eval-limit", 300, "--eval-every", 0, "--out", tmp_path)
+    first, *_, last = lines(tmp_path / "metrics.jsonl")
+    assert (first["step"], first["eval_questions"], last["step"]) == (0, 300, 25)
+    assert last["eval_accuracy"] > first["eval_accuracy"] + 0.05
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "final").config.model_type == "qwen3"
+
+
+def test_every_algorithm_trains_on_two_ranks_with_complete_pools(tmp_path):
+    torchrun(2, "tests/algorithms_worker.py", tmp_path)
+    for out in tmp_path.iterdir():
+        rows = lines(out / "metrics.jsonl")
+        assert rows[-1]["updates"] >= 1 and rows[-1]["gradient_norm"] > 0 and rows[-1]["sampler_gap"] < 1e-4, out.name
+        assert (out / "final/model.safetensors").read_bytes() != (TINY / "model.safetensors").read_bytes()
+    assert len(list(tmp_path.iterdir())) == 6
+
+    # Three questions on two ranks: the middle one's group is split between them.
+    episodes = lines(tmp_path / "rdpo/episodes/step-1.jsonl")
+    turns = [(e, turn) for e in episodes for turn in e["turns"]]
+    assert all(turn["reward"] == e["correct"] + 0.5 * turn["rubric"] for e, turn in turns)
+    expected = pooled_advantages([t["reward"] for _, t in turns], [(e["question_id"], t["role"]) for e, t in turns])
+    assert [turn["advantage"] for _, turn in turns] == expected
+
+
+def test_a_groups_episodes_differ_across_ranks_and_do_not_depend_on_them(checkpoint, tmp_path):
+    flags = ["--model", checkpoint, "--prompts", "brief", "--limit", 1, "--group-size", 4, "--max-new-tokens", 8]
+    torchrun(2, "rollout.py", *flags, "--keep-tokens", "--out", tmp_path / "two")
+    script("rollout", *flags, "--keep-tokens", "--dtype", "float32", "--out", tmp_path / "one")
+    one, two = ([e["turns"][0]["response_ids"] for e in lines(tmp_path / n / "episodes.jsonl")] for n in ("one", "two"))
+    assert one == two and len(set(map(tuple, two))) == 4
+
+
+def test_stored_tokens_are_what_transformers_would_score(tmp_path):
+    script("rollout", "--limit", 2, "--keep-tokens", "--dtype", "float32", "--out", tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(TINY)
+    for turn in lines(tmp_path / "episodes.jsonl")[0]["turns"]:
+        logits = model(torch.tensor([turn["prompt_ids"] + turn["response_ids"]])).logits[0, len(turn["prompt_ids"]) - 1 :]
+        expected = (logits / 0.6).log_softmax(-1)[range(len(turn["response_ids"])), turn["response_ids"]]
+        assert turn["logprobs"] == pytest.approx(expected.tolist(), abs=1e-3)
+        assert turn["response_ids"][-1] == Chat(TINY).end
+
+
+def test_sft_learns_and_the_checkpoint_remembers_how(checkpoint, tmp_path, capsys):
+    script("rollout", "--model", "teacher", "--agent", "react", "--prompts", "brief", "--limit", 4, "--out", tmp_path / "t")
+    flags = ["--model", checkpoint, "--data", tmp_path / "t", "--batch-size", 4, "--steps", 12, "--lr", 0.01]
+    script("train_sft", *flags, "--max-context", 200, "--out", tmp_path / "sft")
+    rows = lines(tmp_path / "sft/metrics.jsonl")
+    assert rows[-1]["loss"] < 0.7 * rows[0]["loss"] and rows[0]["overlong_turns"] > 0
+    assert "longer than 200 tokens" in capsys.readouterr().out
+    settings = resolve(RDPOFlags, {"model": str(tmp_path / "sft/final")}, "train_rdpo")
+    assert (settings.agent, settings.prompts, settings.thinking) == ("react", "brief", False)
+    assert (settings.lr, settings.max_context) == (1e-6, 32768)  # not the tiny model's
+
+
+def test_sft_with_no_data_asks_the_teacher(tmp_path):
+    script("train_sft", "--limit", 8, "--steps", 2, "--out", tmp_path)
+    assert lines(tmp_path / "metrics.jsonl")[0]["loss"] < 0.2  # its prompts are those that the tiny model knows
+
+
+def test_several_agents_give_one_table(tmp_path):
+    script("eval", "--agent", "itersynth", "iterresearch", "react", "--limit", 20, "--group-size", 2, "--out", tmp_path)
+    for agent in ("itersynth", "iterresearch", "react"):
+        summary, episodes = read_json(tmp_path / f"world-{agent}/summary.json"), lines(tmp_path / f"world-{agent}/episodes.jsonl")
+        assert summary["accuracy"] == pytest.approx(sum(e["correct"] for e in episodes) / 40) and summary["questions"] == 20
+        assert summary["pass_at"]["2"] >= summary["accuracy"] > 0
+        assert f"| {agent} | 20 | {summary['accuracy']:.1%}" in (tmp_path / "comparison.md").read_text()
+
+
+def test_choosing_questions_by_success_rate(tmp_path):
+    script("rollout", "--limit", 30, "--group-size", 5, "--temperature", 1, "--out", tmp_path)
+    episodes = lines(tmp_path / "episodes.jsonl")
+    expected = [episodes[i]["question_id"] for i in range(0, 150, 5) if 1 <= sum(e["correct"] for e in episodes[i : i + 5]) <= 3]
+    assert [question["id"] for question in lines(tmp_path / "selected.jsonl")] == expected != []
+
+
+def test_one_question_is_shown_live(tmp_path, capsys):
+    script("rollout", "--question", lines(world_file(CACHE, "test"))[0]["question"], "--out", tmp_path)
+    assert re.search(r"\[planner\] <tool_call>.*\n- .*\[synthesizer\] <summary>", capsys.readouterr().out, re.DOTALL)
+
+
+def test_output_is_ignored_by_git(tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    script("eval", "--model", "teacher", "--limit", 1, "--out", tmp_path / "results")
+    assert subprocess.check_output(["git", "status", "--porcelain"], cwd=tmp_path) == b""
+
+
+def test_the_report_keeps_text_as_text(serve, tmp_path):
+    hostile = "</script><img src=x onerror=\"document.title='run'\"> 北京 {{RUN}}"
+    replies = iter(["OK", '<tool_call>{"name": "search", "arguments": {"query": "Bako"}}</tool_call>'])
+    server = serve(lambda request: chat_reply(next(replies, f"<summary>{hostile}</summary><answer>{hostile}</answer>")))
+    script("rollout", "--model", server.url, "--question", hostile, "--out", tmp_path / "out")
+    page = tmp_path / "out/report.html"
+    data = json.loads(re.search('id="run">(.*?)</script>', page.read_text())[1])
+    assert data["sets"][0]["groups"][0]["question"] == hostile and "<img" not in page.read_text()
+
+
+def test_a_diff_shows_a_dropped_fact():
+    from itersynth.report import diff
+
+    assert diff("Ada 1815. 北京大", "Ada. 南京大") == [
+        ("span", "Ada"), ("del", " 1815"), ("span", "."), ("del", " 北"), ("ins", " 南"), ("span", "京大")
+    ]  # fmt: skip
+
+
+def test_tensorboard_gets_the_metrics(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    script("train_rdpo", *SMALL_RUN, "--steps", 1, "--out", tmp_path)
+    (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("rounds")
+    assert (event.step, event.value) == (1, lines(tmp_path / "metrics.jsonl")[1]["rounds"])
+
+
+def test_held_out_questions_are_never_trained_on(tmp_path):
+    data = write(tmp_path / "q.jsonl", lines(world_file(CACHE, "train"))[:3] * 2)
+    held_out = write(tmp_path / "h.jsonl", lines(data)[:2])
+    flags = ["--data", data, "--eval-data", held_out, "--corpus", world_file(CACHE, "corpus")]
+    script("train_rdpo", *SMALL_RUN, *flags, "--steps", 1, "--out", tmp_path / "out")
+    assert {e["question"] for e in lines(tmp_path / "out/episodes/step-1.jsonl")} == {lines(data)[2]["question"]}
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("train_rdpo.py --algorithm ppo", "--algorithm: invalid choice: 'ppo'"),
+        ("train_rdpo.py --steps 0", "--steps is 0"),
+        ("train_rdpo.py --lr nan", "--lr is nan"),
+        ("train_rdpo.py --nonsense", "--nonsense"),
+        ("train_rdpo.py --model ./nowhere", "./nowhere: no such checkpoint folder"),
+        ("train_sft.py --data missing.jsonl", "missing.jsonl: No such file"),
+        ("eval.py --data missing.csv --corpus c.csv", "missing.csv: no such file"),
+        ("eval.py --corpus missing.csv", "missing.csv: No such file"),
+        ("rollout.py --data q.csv", "needs something to search"),
+        ("eval.py --model broken", "model.safetensors is missing or corrupt"),
+    ],
+)
+def test_a_mistake_gets_one_line(tmp_path, command, cause):
+    shutil.copytree(TINY, tmp_path / "broken")
+    (tmp_path / "broken/model.safetensors").write_bytes(b"not weights")
+    name, *flags = command.split()
+    done = subprocess.run([sys.executable, ROOT / name, *flags], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1 and cause in done.stderr
+    assert not Path(tmp_path, "runs").exists()
+
+
+def test_help_needs_no_torch():
+    check = "import sys, eval, rollout, train_sft, train_rdpo; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], cwd=ROOT) == b"False\n"
+    assert b"--group-size" in subprocess.check_output([sys.executable, "train_rdpo.py", "--help"], cwd=ROOT)
+
+
+def test_a_server_cannot_be_trained():
+    with pytest.raises(UserError, match="can't be trained"):
+        script("train_rdpo", "--model", "http://127.0.0.1:1/v1")
