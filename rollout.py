@@ -25,7 +25,9 @@ from itersynth.storage import write_lines
 @dataclass(frozen=True, kw_only=True)
 class RolloutFlags(CollectFlags):
     question: str = flag("", "one question, in place of --data")
-    select_from: float = flag(0.2, "with --group-size, selected.jsonl gets questions solved this often", high=1, free=True)
+    select_from: float = flag(
+        0.2, "with --group-size, selected.jsonl gets questions solved this often", high=1, free=True
+    )
     select_to: float = flag(0.6, "and no more often than this", high=1, free=True)
 
 

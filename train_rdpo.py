@@ -6,8 +6,8 @@
 Writes metrics.jsonl, episodes/, checkpoints/, report.html and final/. The same command resumes.
 """
 
+import gc
 import random
-from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,12 +15,11 @@ from typing import TYPE_CHECKING, Any
 from itersynth.advantages import ALGORITHMS, assign_advantages, downsample
 from itersynth.distributed import Ranks
 from itersynth.episode import Episode, Question, Turn
-from itersynth.errors import UserError
+from itersynth.errors import Outage, UserError
 from itersynth.flags import flag, parse_flags, run_script
 from itersynth.metrics import Log, rollout_metrics
 from itersynth.policy import Sampling
 from itersynth.questions import hold_out, load_questions, read_questions, without
-from itersynth.records import json_lines
 from itersynth.report import write_report
 from itersynth.runner import Job, Runner
 from itersynth.schedule import batch_indices, warm_up
@@ -71,22 +70,35 @@ def split_questions(settings: RDPOFlags) -> tuple[list[Question], list[Question]
     return train, held_out[: settings.eval_limit]
 
 
+def step_jobs(questions: list[Question], settings: RDPOFlags, step: int) -> list[Job]:
+    """G episodes for each of the step's questions. Each has its own seed, whichever rank plays it."""
+    batch = [questions[i] for i in batch_indices(step, settings.batch_size, len(questions), settings.seed)]
+    group = range(settings.group_size)
+    return [Job(q, i, seed_from(settings.seed, step, n, i)) for n, q in enumerate(batch) for i in group]
+
+
 def roll_out(trainer: "Trainer", runner: Runner, jobs: list[Job], settings: Settings, rubric: bool) -> list[Episode]:
     """Each rank plays its share with the present weights. All get every episode, so every pool is complete."""
     from itersynth.local_policy import LocalPolicy
 
-    sampling, ranks = Sampling(settings.temperature, settings.top_k, settings.top_p), trainer.ranks
-    # The copy of the weights and its KV cache last until this function returns, and are gone for the update.
-    policy = LocalPolicy(trainer.snapshot(), trainer.chat, sampling, settings.max_context, settings.kv_cache_gb)
-    shares = ranks.together(lambda: runner.run(policy, ranks.share(jobs), settings, rubric))
-    episodes = [episode for share in shares for episode in share]
+    def play() -> list[Episode]:
+        # This copy of the weights and its KV cache are gone again for the update.
+        sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
+        policy = LocalPolicy(trainer.snapshot(), trainer.chat, sampling, settings.max_context, settings.kv_cache_gb)
+        return runner.run(policy, trainer.ranks.share(jobs), settings, rubric)
+
+    episodes = [episode for share in trainer.ranks.together(play) for episode in share]
     # A few void episodes merely leave their pools. When most are void, it is an outage, and nothing to learn from.
     errors = [episode.error for episode in episodes if episode.error]
     unjudged = [turn.rubric is None for e in episodes for turn in e.turns if rubric and not turn.malformed]
+    if errors:
+        gc.collect()  # the traceback of a failure holds the policy in a cycle
     if 2 * len(errors) > len(episodes):
-        raise UserError(f"{len(errors)} of {len(episodes)} episodes failed: {errors[0]}")
+        raise Outage(f"{len(errors)} of {len(episodes)} episodes failed: {errors[0]}")
     if 2 * sum(unjudged) > len(unjudged):
-        raise UserError(f"the judge is down or unreadable: it scored only {unjudged.count(False)} of {len(unjudged)} turns")
+        raise Outage(
+            f"the judge is down or unreadable: it scored only {unjudged.count(False)} of {len(unjudged)} turns"
+        )
     return episodes
 
 
@@ -131,50 +143,45 @@ def train(settings: RDPOFlags, ranks: Ranks) -> None:
     trainer = Trainer(settings, ranks, algorithm.loss, settings.temperature, settings.kl)
     with claim(settings, ranks, runner.contents | {"data": digest(questions), "eval_data": digest(held_out)}) as out:
         done = checkpoint.resume(trainer, settings.steps)
-        log = Log(out, ranks.rank, done)
-        if held_out and not ranks.first(lambda: log.path.stat().st_size):
-            with log.timing("eval"):
-                row = evaluate(trainer, runner, settings, held_out)
-            log.write(0, row)
+        log, progress = Log(out, ranks.rank, done), ranks.progress(settings.steps, "step", done)
 
-        progress = ranks.progress(settings.steps, "step", done)
-        for step in range(done + 1, settings.steps + 1):
-            batch = [questions[i] for i in batch_indices(step, settings.batch_size, len(questions), settings.seed)]
-            group = range(settings.group_size)
-            jobs = [Job(q, i, seed_from(settings.seed, step, n, i)) for n, q in enumerate(batch) for i in group]
-            try:
+        def due(step: int, every: int) -> bool:
+            return step in (0, settings.steps) or (every > 0 and step % every == 0)
+
+        def evaluate_if_due(step: int) -> None:
+            if held_out and due(step, settings.eval_every) and not ranks.first(lambda: log.has(step, "eval_accuracy")):
+                with log.timing("eval"):
+                    row = evaluate(trainer, runner, settings, held_out)
+                log.amend(step, row)
+                ranks.print(f"Step {step}: held-out accuracy {row['eval_accuracy']:.1%}")
+
+        try:
+            evaluate_if_due(done)
+            for step in range(done + 1, settings.steps + 1):
                 with log.timing("rollout"):
-                    episodes = roll_out(trainer, runner, jobs, settings, algorithm.rubric)
-            except UserError as error:
-                if step > 1:
-                    checkpoint.save(trainer, step - 1)
-                raise UserError(f"{error}. Run the same command to resume at step {step}") from None
-            with log.timing("update"):
-                row = learn(trainer, episodes, settings, step) | rollout_metrics(episodes)
-            if ranks.rank == 0:
-                write_lines(out / "episodes" / f"step-{step}.jsonl", (e.to_record() for e in episodes))
-
-            last, outage = step == settings.steps, None
-            if held_out and (last or (settings.eval_every and step % settings.eval_every == 0)):
-                try:
-                    with log.timing("eval"):
-                        row |= evaluate(trainer, runner, settings, held_out)
-                    ranks.print(f"Step {step}: held-out accuracy {row['eval_accuracy']:.1%}")
-                except UserError as error:
-                    outage = UserError(f"{error}. Run the same command to resume after step {step}")
-            log.write(step, row | sum(ranks.gather(runner.services.counts), Counter[str]()))
-            runner.services.counts.clear()
-            progress.set_postfix(accuracy=f"{row['accuracy']:.0%}", refresh=False)
-            progress.update()
-            if last or outage or (settings.save_every and step % settings.save_every == 0):
-                checkpoint.save(trainer, step)
-                ranks.first(lambda: write_report(out))
-            if outage:
-                raise outage
+                    episodes = roll_out(
+                        trainer, runner, step_jobs(questions, settings, step), settings, algorithm.rubric
+                    )
+                with log.timing("update"):
+                    row = learn(trainer, episodes, settings, step)
+                if ranks.rank == 0:
+                    write_lines(out / "episodes" / f"step-{step}.jsonl", (e.to_record() for e in episodes))
+                row |= rollout_metrics(episodes) | runner.take_cost()
+                log.write(done := step, row)
+                progress.set_postfix(accuracy=f"{row['accuracy']:.0%}", refresh=False)
+                progress.update()
+                evaluate_if_due(step)
+                if due(step, settings.save_every):
+                    checkpoint.save(trainer, step)
+                    ranks.first(lambda: write_report(out))
+        except Outage as error:
+            if done:
+                checkpoint.save(trainer, done)
+            raise UserError(f"{error}. Run the same command to resume at step {done + 1}") from None
 
         progress.close()
         final = checkpoint.export_final(trainer)
-        if scores := ranks.first(lambda: [row for _, row in json_lines(log.path) if "eval_accuracy" in row]):
+        if scores := ranks.first(lambda: [row for row in log.rows() if "eval_accuracy" in row]):
             before, after = scores[0], scores[-1]
             ranks.print(
                 f"Held-out accuracy on {after['eval_questions']} questions: {before['eval_accuracy']:.1%} before, "

@@ -33,7 +33,9 @@ class SFTFlags(TrainFlags):
     data: tuple[str, ...] = flag((), "episode files, or rollout.py's folders [the teacher on the generated world]")
     limit: int = flag(0, "use only the first episodes that pass the filter; 0 is all")
     epochs: float = flag(3.0, "passes over the data", low=1e-6, free=True)
-    steps: int = flag(0, "optimiser steps, in place of --epochs", free=True)
+    steps: int = flag(
+        0, "optimiser steps, in place of --epochs; raising either stretches the rest of the cosine", free=True
+    )
     batch_size: int = flag(32, "episodes a step, over all ranks", low=1)
     lr: float = flag(1e-5, "the peak learning rate, which then falls along a cosine")
     warmup: float = flag(0.03, "share of the steps", high=1)

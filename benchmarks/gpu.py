@@ -1,6 +1,6 @@
 """The GPU's own targets, on random weights in Qwen3's shapes. `make gpu` runs this with every other GPU check.
 
-    python -m benchmarks.gpu            (without a GPU, a toy shape tries the logic and the figures mean nothing)
+python -m benchmarks.gpu            (without a GPU, a toy shape tries the logic and the figures mean nothing)
 """
 
 import random

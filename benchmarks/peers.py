@@ -55,7 +55,8 @@ def _stop_at(work: list[Row]) -> list[Callable[..., torch.Tensor]]:
 
 def _paged_lengths(work: list[Row]) -> AbstractContextManager[Any]:
     """The same for continuous batching, whose requests each take a length."""
-    lengths, add = {}, ContinuousBatchingManager.add_request
+    lengths: dict[tuple[int, ...], list[int]] = {}
+    add = ContinuousBatchingManager.add_request
     for row in work:
         lengths.setdefault(tuple(row.prompt), []).append(len(row.response))
 
@@ -113,7 +114,8 @@ def step(folder: Path, work: list[Row], dtype: str, weights: str, size: int, pag
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    phases, ends = [warm_up_rows(work), work], []
+    phases = [warm_up_rows(work), work]
+    ends: list[float] = []
 
     class Trainer(GRPOTrainer):
         def _generate_single_turn(self, prompt_ids: Any, *arguments: Any) -> Any:

@@ -42,44 +42,52 @@ def compare(settings: BenchmarkFlags, scratch: Path) -> dict[str, Any]:
     folder = alone(random_qwen3, name, scratch)[0] if name in SHAPES else locate(name)
     machine = alone(measure_machine)[0]
     dtype = machine.dtype
-    print(f"{name}, torch {torch.__version__}: {machine.bandwidth / 1e9:,.0f} GB/s, {machine.matmul / 1e9:,.0f} GFLOP/s in {dtype}")
+    print(
+        f"{name}, torch {torch.__version__}: "
+        f"{machine.bandwidth / 1e9:,.0f} GB/s, {machine.matmul / 1e9:,.0f} GFLOP/s in {dtype}"
+    )
 
-    sizes = (8, 16) if gpu else (1, 4)
-    mixes = list(dict.fromkeys(["float32", dtype]))  # of the weights; bfloat16 ones are faster, but lose small updates
-    ways = ("one batch", "sorted batches", "sorted batches, eager", "continuous batching")
-    variants: dict[str, dict[str, tuple[Any, ...]]] = {
-        "sampler": {how: (how,) for how in ways},
-        "update": {f"{weights} weights, {n} a batch": (weights, n) for weights in mixes for n in sizes},
-        "step": {f"float32 weights, {n} a batch": ("float32", n, False) for n in sizes[:1]}
-        | {f"{dtype} weights, {n} a batch, continuous batching": (dtype, n, True) for n in sizes},
-    }
     results: dict[str, Any] = {"model": name, "machine": machine._asdict(), "rows": []}
+    best: dict[str, tuple[Any, ...]] = {"sampler": ("one batch",), "update": (dtype, 8 if gpu else 2)}
+
+    def variants(kind: str) -> list[tuple[Any, ...]]:
+        """The peer's settings. bfloat16 weights are faster than our float32 ones, but lose small updates."""
+        if kind == "sampler":
+            return [("one batch",), ("sorted batches",), ("sorted batches, eager",), ("continuous batching",)]
+        if kind == "update":  # the weights' dtype, and rows in a micro-batch
+            return [(dtype, n) for n in ((8, 16) if gpu else (1, 4))]
+        # TRL gets the micro-batch and the way of sampling that served transformers best.
+        paged = best["sampler"] == ("continuous batching",)
+        return list(dict.fromkeys([("float32", best["update"][1], False), (*best["update"], paged)]))
 
     def measure(part: str, who: str, floor: float, function: Callable[..., float], *arguments: Any) -> float:
         seconds, peak = alone(function, folder, *arguments)
-        print(f"{part:17} {who:62} {seconds:7.2f} s  {floor / seconds:4.0%} of the limit  {peak:5.1f} GiB", flush=True)
+        print(f"{part:17} {who:38} {seconds:7.2f} s  {floor / seconds:4.0%} of the limit  {peak:5.1f} GiB", flush=True)
         results["rows"].append({"part": part, "who": who, "seconds": seconds, "floor": floor, "peak_gib": peak})
         return float(seconds)
 
     parts = [(part, part, rows(4, 8, settings.seed)) for part in PARTS[:3] if part in settings.only]
     if "unshared" in settings.only:
-        parts += [(f"unshared_{kind}", kind, rows(16, 1, settings.seed)) for kind in ("sampler", "update")]
+        parts += [(f"unshared_{kind}", kind, rows(8, 1, settings.seed)) for kind in ("sampler", "update")]
     for part, kind, work in parts:
         floor, peer = floors(read_config(folder), work, machine)[kind], "trl" if kind == "step" else "transformers"
         mine = measure(part, "ours", floor, getattr(ours, kind), work, dtype)
         if settings.peers:
-            theirs = [
-                measure(part, f"{peer}: {label}", floor, getattr(peers, kind), work, dtype, *arguments)
-                for label, arguments in variants[kind].items()
-            ]
-            results[f"{part}_vs_{peer}"] = min(theirs) / mine
+            theirs = {
+                way: measure(
+                    part, f"{peer}: {', '.join(map(str, way))}", floor, getattr(peers, kind), work, dtype, *way
+                )
+                for way in variants(kind)
+            }
+            best[part] = min(theirs, key=theirs.__getitem__)
+            results[f"{part}_vs_{peer}"] = theirs[best[part]] / mine
 
     if "episodes" in settings.only:
         rates = []
         others = [(f"transformers: {n} a batch", peers.episodes, n) for n in (64, 256) if settings.peers]
         for who, *call in [("ours", ours.episodes), *others]:
             (seconds, tokens), peak = alone(*call)  # type: ignore[arg-type]
-            print(f"{'episodes':17} {who:62} {seconds:7.2f} s  {tokens / seconds:7,.0f} tokens/s  {peak:5.1f} GiB")
+            print(f"{'episodes':17} {who:38} {seconds:7.2f} s  {tokens / seconds:7,.0f} tokens/s  {peak:5.1f} GiB")
             rates.append(tokens / seconds)
         if settings.peers:
             results["episodes_vs_transformers"] = rates[0] / max(rates[1:])

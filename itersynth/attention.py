@@ -6,7 +6,7 @@ A sequence is a list of slots, so two that start alike simply list the same ones
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 ALONE = 2**16  # from this many query-key pairs on, a span gets a call of its own, with no padding or mask
+FAMILY = 8  # the most decoding spans that read their common beginning together
 
 
 def fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -36,57 +37,81 @@ class Span(NamedTuple):
     fresh: int
 
 
+class Bucket(NamedTuple):
+    """B rows of Q queries and K keys, which are computed in one call."""
+
+    queries: np.ndarray  # [B, Q]
+    slots: np.ndarray  # [B, K]
+    visible: np.ndarray | None  # [B, Q, K]; None for a single span that is long enough to need no mask
+
+
+def buckets(spans: Sequence[Span]) -> Iterator[Bucket]:
+    """Spans of like size are padded to one size. So are siblings, but they then become one row."""
+    siblings, alike = defaultdict(list), defaultdict(list)
+    for i, (slots, fresh) in enumerate(spans):
+        if fresh == 1 and len(slots) >= 256:  # two that share this slot share a third of their keys or more
+            siblings[slots[1 << (len(slots) * 2 // 3).bit_length() - 1]].append(i)
+    families = [found[n : n + FAMILY] for found in siblings.values() if found[1:] for n in range(0, len(found), FAMILY)]
+    for i in sorted(set(range(len(spans))).difference(*families)):
+        fresh, length = spans[i].fresh, len(spans[i].slots)
+        alike[(fresh.bit_length(), (max(length, 48) ** 2).bit_length()) if fresh * length < ALONE else i].append(i)
+
+    counts, lengths = np.array([(span.fresh, len(span.slots)) for span in spans]).T[..., None]
+    first_query, first_key = counts.cumsum(0) - counts, lengths.cumsum(0) - lengths
+    all_slots = np.concatenate([span.slots for span in spans])
+    for n, members in enumerate([*families, *alike.values()]):
+        # Padding repeats a span's last query and last key, so it never reads an unwritten slot.
+        q = np.minimum(np.arange(counts[members].max()), counts[members] - 1)
+        k = np.minimum(np.arange(lengths[members].max()), lengths[members] - 1)
+        queries, slots = first_query[members] + q, all_slots[first_key[members] + k]
+        if n < len(families):
+            union, places = np.unique(slots, return_inverse=True)
+            visible = np.zeros((len(members), len(union)), bool)
+            np.put_along_axis(visible, places.reshape(slots.shape), True, 1)
+            yield Bucket(queries.T, union[None], visible[None])
+        elif len(members) == 1 and q.size * k.size >= ALONE:
+            yield Bucket(queries, slots, None)
+        else:
+            positions = lengths[members] - counts[members] + q
+            yield Bucket(queries, slots, np.arange(k.shape[1]) <= positions[..., None])
+
+
 class SpanAttention:
-    """Spans of like size are padded into a bucket, which is one SDPA call. The plan serves every layer."""
+    """Built once for a pass, and called by every layer."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        buckets = defaultdict(list)
-        for i, (slots, fresh) in enumerate(spans):
-            size = fresh.bit_length(), (max(len(slots), 48) ** 2).bit_length()
-            buckets[size if fresh * len(slots) < ALONE else i].append(i)
-
-        fresh_counts = np.array([span.fresh for span in spans])
-        lengths = np.array([len(span.slots) for span in spans])
-        first_query, first_key = fresh_counts.cumsum() - fresh_counts, lengths.cumsum() - lengths
-        all_slots = np.concatenate([span.slots for span in spans])
-        queries, keys = [], []
-        self.positions: list[Tensor] = []  # per bucket, [B, Q]: the last key that each query may see
-        for members in buckets.values():
-            fresh_here, length = fresh_counts[members, None], lengths[members, None]
-            # Padding repeats a span's last query and last key, so it never reads an unwritten slot.
-            q = np.minimum(np.arange(fresh_here.max()), fresh_here - 1)
-            k = np.minimum(np.arange(length.max()), length - 1)
-            queries.append((first_query[members, None] + q).ravel())
-            keys.append(all_slots[first_key[members, None] + k].ravel())
-            self.positions.append(torch.from_numpy(length - fresh_here + q).to(device))
-        self.query_sizes, self.key_sizes = [len(q) for q in queries], [len(k) for k in keys]
-        order = np.concatenate(queries)
-        self.queries = torch.from_numpy(order).to(device)
-        self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
-        self.unpad = torch.from_numpy(np.unique(order, return_index=True)[1]).to(device)
+    def __init__(self, spans: Sequence[Span], G: int, device: torch.device) -> None:
+        self.buckets = list(buckets(spans))
+        queries = np.concatenate([bucket.queries.ravel() for bucket in self.buckets])
+        # Rows of k.flatten(0, 1), in the order [B, G, K] that the products want.
+        keys = np.concatenate([(b.slots[:, None] * G + np.arange(G)[:, None]).ravel() for b in self.buckets])
+        unpad = np.unique(queries, return_index=True)[1]
+        self.queries, self.keys, self.unpad = (torch.from_numpy(x).to(device) for x in (queries, keys, unpad))
         self.masks: dict[int, Tensor] = {}
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        qs = q.index_select(0, self.queries).split(self.query_sizes)
-        ks = k.index_select(0, self.keys).split(self.key_sizes)
-        vs = v.index_select(0, self.keys).split(self.key_sizes)
-        outputs = [self._bucket(i, *tensors) for i, tensors in enumerate(zip(qs, ks, vs, strict=True))]
+        key_counts = [bucket.slots.size * k.shape[1] for bucket in self.buckets]
+        qs = q.index_select(0, self.queries).split([bucket.queries.size for bucket in self.buckets])
+        ks, vs = (x.flatten(0, 1).index_select(0, self.keys).split(key_counts) for x in (k, v))
+        outputs = [self._attend(i, *tensors) for i, tensors in enumerate(zip(qs, ks, vs, strict=True))]
         return torch.cat(outputs).index_select(0, self.unpad)
 
-    def _bucket(self, i: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(self, i: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # Attention(q, k, v) = softmax(q kᵀ / √D + mask) v
-        (B, Q), (_, H, D), G = self.positions[i].shape, q.shape, k.shape[1]
-        k, v = k.view(B, -1, G, D).transpose(1, 2), v.view(B, -1, G, D).transpose(1, 2)
-        K = k.shape[2]
-        if Q * K >= ALONE and B == 1:
+        queries, slots, visible = self.buckets[i]
+        (B, Q), K, (_, H, D) = queries.shape, slots.shape[1], q.shape
+        k, v = k.view(B, -1, K, D), v.view(B, -1, K, D)
+        G = k.shape[1]
+        if visible is None:
+            if q.is_cuda and q.dtype == torch.float32:  # the one kernel for that wants as many key heads as query heads
+                k, v = k.repeat_interleave(H // G, 1), v.repeat_interleave(H // G, 1)
             # After a shared prefix the diagonal ends at the lower right; is_causal starts it at the upper left.
             mask = causal_lower_right(Q, K)
-            out = F.scaled_dot_product_attention(q[None].transpose(1, 2), k, v, mask, enable_gqa=True)
+            out = F.scaled_dot_product_attention(q[None].transpose(1, 2), k, v, mask, enable_gqa=k.shape[1] < H)
             return out[0].transpose(0, 1)
-        if i not in self.masks:
-            hidden = torch.arange(K, device=q.device) > self.positions[i].repeat_interleave(H // G, 1)[:, None, :, None]
-            self.masks[i] = q.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
         # The H/G query heads that share a key head count as more queries, so each key is read once.
+        if i not in self.masks:
+            seen = torch.from_numpy(visible).to(q.device).repeat_interleave(H // G, 1)[:, None]
+            self.masks[i] = torch.where(seen, 0.0, -torch.inf).to(q.dtype)
         q = q.view(B, Q, G, -1, D).transpose(1, 2).reshape(B, G, -1, D)
         out = F.scaled_dot_product_attention(q, k, v, self.masks[i])
         return out.unflatten(2, (Q, -1)).transpose(1, 2).reshape(B * Q, H, D)

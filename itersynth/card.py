@@ -1,5 +1,6 @@
 """Finding a checkpoint, and its card: the file itersynth.json, which says how the model likes to be run."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,13 @@ def is_server(model: str) -> bool:
     return model.startswith(("http://", "https://"))
 
 
+@functools.cache
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors", "*.jinja"]))
+
+
 def locate(model: str) -> Path:
     """The folder of `tiny`, of a path, or of a hub name, which is downloaded once."""
     if model == "tiny":
@@ -22,10 +30,8 @@ def locate(model: str) -> Path:
         return Path(model)
     if model.count("/") != 1 or model.startswith((".", "/")) or Path(model).parent.is_dir():
         raise UserError(f"{model}: no such checkpoint folder")
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors", "*.jinja"]))
+        return _download(model)
     except Exception as error:  # the hub's client raises many kinds, and they mean the same to us
         raise UserError(f"{model}: no such folder, and the hub gave: {str(error).splitlines()[0]}") from None
 

@@ -24,12 +24,11 @@ class Chat:
             raise UserError(f"{folder / 'tokenizer.json'} is not a tokenizer: {error}") from None
         self.tokenizer.encode_special_tokens = True  # ChatML's frame comes from `prompt` alone, by id
         self.vocabulary: int = self.tokenizer.get_vocab_size()
-        self.start, self.end, end_of_text = map(
-            self.tokenizer.token_to_id, ("<|im_start|>", "<|im_end|>", "<|endoftext|>")
-        )
-        if self.start is None or self.end is None:
+        ids = {token.content: i for i, token in self.tokenizer.get_added_tokens_decoder().items()}
+        if "<|im_start|>" not in ids or "<|im_end|>" not in ids:
             raise UserError(f"{folder}: the tokenizer has no <|im_start|> and <|im_end|>; only ChatML is supported")
-        self.stops = frozenset({self.end, end_of_text} - {None})
+        self.start, self.end = ids["<|im_start|>"], ids["<|im_end|>"]
+        self.stops = {self.end, ids.get("<|endoftext|>", self.end)}
         self.encode = functools.lru_cache(256)(self._encode)  # a prompt is measured, then sampled
 
         template = _template(folder)

@@ -92,7 +92,9 @@ def resume(trainer: Trainer, last_step: int) -> int:
         drop_torn_line(metrics)
         rows = [row for _, row in json_lines(metrics)]
         if not step and rows and rows[-1]["step"] and (out / "final").exists():
-            raise UserError(f"{out} holds a finished run without its checkpoints; use --model {out}/final and a new --out")
+            raise UserError(
+                f"{out} holds a finished run without its checkpoints; use --model {out}/final and a new --out"
+            )
         write_lines(metrics, [row for row in rows if row["step"] <= step])
         for path in (out / "episodes").glob("step-*.jsonl"):
             if (number := path.stem.removeprefix("step-")).isdecimal() and int(number) > step:

@@ -1,5 +1,6 @@
 """Filling OUT/episodes.jsonl, for rollout.py and eval.py. The same command carries on where it stopped."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,7 @@ from filelock import FileLock
 
 from itersynth.distributed import Ranks
 from itersynth.episode import Episode, Question, Turn, read_episodes
-from itersynth.errors import UserError
+from itersynth.errors import Outage
 from itersynth.metrics import summarise
 from itersynth.records import json_lines
 from itersynth.report import write_report
@@ -25,6 +26,7 @@ def collect(
     settings: CollectFlags, ranks: Ranks, questions: list[Question], on_turn: Callable[[Turn], None] | None = None
 ) -> dict[str, Any]:
     """Run each question `group_size` times, and return the summary."""
+    gc.collect()  # the model of an earlier run, which the traceback of a failure may hold in a cycle
     runner = Runner(settings, ranks)
     policy = runner.open("model")
     runner.check(policy)
@@ -45,23 +47,25 @@ def collect(
                 append_line(path, episode.to_record(settings.keep_tokens))
             progress.update()
             errors[:] = [*errors, episode.error] if episode.error else []
-            if len(errors) == min(OUTAGE, len(mine)):
-                raise UserError(f"{episode.error}. What is finished is saved; run the same command to go on")
+            if len(errors) == OUTAGE:
+                raise Outage(f"{episode.error}. What is finished is saved; run the same command to go on")
 
         ranks.together(lambda: runner.run(policy, mine, on_turn=on_turn or (lambda turn: None), on_episode=store))
         progress.close()
-        cost = sum(ranks.gather(runner.services.counts), Counter[str]())
+        cost = runner.take_cost()
 
         def finish() -> dict[str, Any]:
             _tidy(path, list(jobs), keep_failed=True)
             judge = "rule (exact match)" if settings.judge == "rule" else settings.judge_api_model or settings.judge
-            summary = {"format": FORMAT} | summarise(read_episodes(path))
+            summary: dict[str, Any] = {"format": FORMAT} | summarise(read_episodes(path))
             summary |= {"agent": settings.agent, "model": settings.api_model or settings.model, "judge": judge}
             summary |= {"search": settings.search, "tools": list(runner.tools.signatures)}
             earlier = read_json(out / "summary.json")["cost"] if (out / "summary.json").exists() else {}
             summary["cost"] = dict(cost + Counter(earlier))
             write_json(out / "summary.json", summary)
             write_report(out)
+            if summary["endings"]["failed"] == len(jobs):
+                raise Outage(f"every episode failed: {next(read_episodes(path)).error}")
             return summary
 
         return ranks.first(finish)

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tqdm import tqdm
 
@@ -69,8 +69,7 @@ class Ranks:
 
     def first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 while the others wait for its result."""
-        result: Any = self.together(lambda: work() if self.rank == 0 else None)[0]
-        return result  # type: ignore[no-any-return]
+        return cast(T, self.together(lambda: work() if self.rank == 0 else None)[0])
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This rank's part. Neighbours stay together, since a question's episodes share their prompts."""

@@ -106,7 +106,8 @@ class Episode:
     def from_record(record: dict[str, Any]) -> "Episode":
         asked = Question(record["question_id"], record["question"], tuple(record.get("gold", ())))
         known = {name: record[name] for name in Episode.__annotations__ if name in record}
-        return Episode(**known | {"question": asked, "turns": [_turn(turn) for turn in record["turns"]]})
+        known.update(question=asked, turns=[_turn(turn) for turn in record["turns"]])
+        return Episode(**known)
 
 
 def _turn(record: dict[str, Any]) -> Turn:
@@ -117,7 +118,8 @@ def _turn(record: dict[str, Any]) -> Turn:
         start += length + 2
     known = {name: record[name] for name in Turn.__annotations__ if name in record}
     action = Action(*record["action"]) if record.get("action") else None
-    turn = Turn(**known | {"messages": messages, "action": action, "response": record["response"]})
+    known.update(messages=messages, action=action, response=record["response"])
+    turn = Turn(**known)
     if turn.prompt != prompt:
         raise ValueError("a turn's layout does not fit its prompt")
     return turn

@@ -5,6 +5,10 @@ class UserError(Exception):
     """Something the user can put right. The scripts print it as one line and stop."""
 
 
+class Outage(UserError):
+    """A bad key, no credit, or a service that stays down. The run stops, and training first saves a checkpoint."""
+
+
 class ServiceDown(Exception):
     """A tool, policy or judge still fails after its retries. The episode is void, not wrong."""
 

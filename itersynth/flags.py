@@ -24,7 +24,13 @@ def flag(
     free: bool = False,
 ) -> T:
     """A setting. A tuple takes several values; a `free` one may change when a run is resumed."""
-    metadata = {"about": about, "choices": choices, "low": -math.inf if low is None else low, "high": high, "free": free}
+    metadata = {
+        "about": about,
+        "choices": choices,
+        "low": -math.inf if low is None else low,
+        "high": high,
+        "free": free,
+    }
     return cast(T, dataclasses.field(default=default, metadata=metadata))
 
 
@@ -66,6 +72,8 @@ def parse_flags(settings: Any, about: str | None, several: Sequence[str] = ()) -
 def run_script(main: Callable[[], None]) -> None:
     # Ctrl-C ends the process at once, as SIGTERM does, even inside a collective. Every write survives that.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Huge pages for torch's CPU tensors. Faulting a fresh one in, 4 KiB at a time, can cost more than computing it.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         return main()
     except (UserError, ServiceDown) as error:

@@ -4,6 +4,7 @@ Decoding reads all weights and all cached keys for one token a row, so it is bou
 that Python stays out of the way. Replaying a graph is one launch, however many kernels it holds.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -87,6 +88,12 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, table: Tensor, pos
     return _merge_parts(outputs, log_sums, q.dtype).view(B, H, D)
 
 
+@functools.cache
+def _capture_stream(config_id: int) -> torch.cuda.Stream:
+    """One for each model, shared by its snapshots. A graph that is freed takes its stream's cuBLAS workspace along."""
+    return torch.cuda.Stream()
+
+
 class DecodeGraphs:
     """A graph for each power of two of rows, captured when first needed. A graph always reads the same buffers."""
 
@@ -135,7 +142,9 @@ class DecodeGraphs:
             step()  # compile the kernels first: that can't happen during a capture
             graph = torch.cuda.CUDAGraph()
             # thread_local, since NCCL's watchdog makes CUDA calls of its own meanwhile
-            with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
+            with torch.cuda.graph(
+                graph, self.pool, _capture_stream(id(model.config)), capture_error_mode="thread_local"
+            ):
                 step()
             replay = graph.replay
         self.captured[size] = inputs, numbers, replay, results

@@ -35,10 +35,10 @@ def action_checks(episode: Episode, turn: Turn, earlier: list[Turn]) -> list[flo
     missing = [hop for hop in hops if not any(shows(other.observation, hop) for other in earlier)]
     if turn.action.name == "answer":
         return [not missing] if hops else []  # no answer before the chain is closed
-    checks: list[float] = [not _requests(turn) & {request for other in earlier for request in _requests(other)}]
-    if hops:  # the call reaches the next missing fact
-        checks.append(bool(missing) and shows(turn.observation, missing[0]))
-    return checks
+    is_new = not _requests(turn) & {request for other in earlier for request in _requests(other)}
+    reaches_next_fact = bool(missing) and shows(turn.observation, missing[0])
+    # One check, not two: if a new but useless query scored above an early answer, a lost Planner would never stop.
+    return [is_new and (reaches_next_fact or not hops)]
 
 
 def summary_checks(episode: Episode, turn: Turn, earlier: list[Turn]) -> list[float]:

@@ -38,13 +38,17 @@ def sft_loss(logprobs: Tensor) -> Tensor:
     return -logprobs.sum()
 
 
-def grpo_loss(logprobs: Tensor, old: Tensor, sampler: Tensor, advantages: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
+def grpo_loss(
+    logprobs: Tensor, old: Tensor, sampler: Tensor, advantages: Tensor, turn: Tensor
+) -> tuple[Tensor, Tensor]:
     """The sum over tokens, and how many were clipped."""
     # GRPO:  ρ = π_θ(token) / π_old(token),  ε = 0.2 below and 0.28 above
     return clipped_objective(logprobs - old, old - sampler, advantages[turn], 0.2, 0.28)
 
 
-def gspo_loss(logprobs: Tensor, old: Tensor, sampler: Tensor, advantages: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
+def gspo_loss(
+    logprobs: Tensor, old: Tensor, sampler: Tensor, advantages: Tensor, turn: Tensor
+) -> tuple[Tensor, Tensor]:
     """The sum over turns, and how many were clipped."""
 
     def turn_mean(values: Tensor) -> Tensor:

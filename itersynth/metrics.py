@@ -11,7 +11,8 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from itersynth.episode import Episode
-from itersynth.storage import append_line
+from itersynth.records import json_lines
+from itersynth.storage import append_line, write_lines
 
 ENDINGS = ("answered", "forced", "malformed", "context_full", "failed")
 
@@ -103,14 +104,31 @@ class Log:
         yield
         self.seconds[f"seconds_{phase}"] += time.perf_counter() - start
 
+    def rows(self) -> list[dict[str, Any]]:
+        return [row for _, row in json_lines(self.path)]
+
+    def has(self, step: int, name: str) -> bool:
+        return any(row["step"] == step and name in row for row in self.rows())
+
     def write(self, step: int, row: dict[str, Any]) -> None:
-        row = {name: None if value != value or value in (math.inf, -math.inf) else value for name, value in row.items()}
+        row = self._completed(step, row)
+        if self.writes:
+            append_line(self.path, row)
+
+    def amend(self, step: int, more: dict[str, Any]) -> None:
+        """Add to a step's line."""
+        more = self._completed(step, more)
+        if self.writes:
+            rows = {row["step"]: row for row in self.rows()}
+            write_lines(self.path, (rows | {step: rows.get(step, {}) | more}).values())
+
+    def _completed(self, step: int, row: dict[str, Any]) -> dict[str, Any]:
+        row = {name: value if value is not None and math.isfinite(value) else None for name, value in row.items()}
         row |= {name: round(seconds, 3) for name, seconds in self.seconds.items()}
         self.seconds.clear()
-        if self.writes:
-            append_line(self.path, {"step": step} | row)
         if self.board:
             for name, value in row.items():
                 if value is not None:
                     self.board.add_scalar(name, value, step)
             self.board.flush()
+        return {"step": step} | row

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from itersynth.attention import Span, SpanAttention
+from itersynth.attention import Span
 
 SHARED_COST = 1 / 16  # a borrowed token is still attended to, which costs about this much of a fresh one
 
@@ -68,9 +68,6 @@ class Batch:
         self.turn = joined([np.full(len(s.response), i) for i, s in enumerate(samples)])  # [R]: each token's sample
         self.advantages = torch.tensor([s.advantage for s in samples], device=device)  # [S]
         self.old_logprobs: Tensor | None = None  # [R]; needed only once the weights have moved
-
-    def attention(self) -> SpanAttention:
-        return SpanAttention(self.spans, self.tokens.device)
 
 
 def plan(samples: Sequence[Sample], budget: int, ranks: int) -> list[list[list[Sample]]]:

@@ -1,9 +1,9 @@
 """Reading a model's reply. Only replies are ever parsed, never pages, and always in linear time.
 
-    <think>…</think>                        optional; tags inside it don't count
-    <summary>…</summary>                    the Synthesizer
-    <report>…</report>                      IterResearch, before its action
-    <tool_call>{"name": …, "arguments": {…}}</tool_call>   or   <answer>…</answer>
+<think>…</think>                        optional; tags inside it don't count
+<summary>…</summary>                    the Synthesizer
+<report>…</report>                      IterResearch, before its action
+<tool_call>{"name": …, "arguments": {…}}</tool_call>   or   <answer>…</answer>
 """
 
 import ast

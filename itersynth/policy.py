@@ -4,7 +4,6 @@ from typing import NamedTuple, Protocol
 
 from itersynth.episode import Message, Turn
 
-
 HELPER_TOKENS = 4096  # in the reply of a judge or an extractor
 
 

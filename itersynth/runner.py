@@ -1,6 +1,7 @@
 """The one rollout path, for all four scripts: many episodes at once, each judged as it goes."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,12 +9,12 @@ from typing import NamedTuple
 from itersynth.agents import AGENTS, Stage
 from itersynth.cache import Cache
 from itersynth.card import model_digest
+from itersynth.casting import habits, has_gpu, open_policy
 from itersynth.distributed import Ranks
 from itersynth.episode import ROLES, Episode, Message, Question, Turn
 from itersynth.errors import ContextFull, ServiceDown, UserError
 from itersynth.judge import Judge, RuleJudge
 from itersynth.llm_judge import RUBRICS, LLMJudge
-from itersynth.casting import habits, has_gpu, open_policy
 from itersynth.policy import Policy, Sampling
 from itersynth.prompts import Prompts
 from itersynth.remote_policy import RemotePolicy
@@ -40,6 +41,7 @@ class Runner:
 
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self.settings = s = settings
+        self.ranks = ranks
         if s.concurrency < ranks.size:
             raise UserError(f"--concurrency is for the whole job, and must be at least its {ranks.size} ranks")
         self.services = Services(len(ranks.share(range(s.concurrency))), s.timeout, s.retries)
@@ -80,6 +82,12 @@ class Runner:
         for policy in policies:
             if isinstance(policy, RemotePolicy):
                 self.loop.run_until_complete(policy.respond(Turn("helper", [Message("user", "Say OK.")]), 16, 0))
+
+    def take_cost(self) -> Counter[str]:
+        """Requests, cache hits and tokens of all ranks since the last call."""
+        cost = sum(self.ranks.gather(self.services.counts), Counter[str]())
+        self.services.counts.clear()
+        return cost
 
     def run(
         self,
@@ -143,7 +151,9 @@ class Runner:
             raise UserError(f"the scripted teacher follows gold hops, and question {episode.question.id} has none")
         try:
             try:
-                await AGENTS[episode.agent](Stage(episode, policies, self.tools, self.prompts, settings, seed, turn_done))
+                await AGENTS[episode.agent](
+                    Stage(episode, policies, self.tools, self.prompts, settings, seed, turn_done)
+                )
             except ContextFull:
                 episode.end = "context_full"
             if episode.question.answers:

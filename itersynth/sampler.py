@@ -134,7 +134,7 @@ class Sampler:
         positions = [position for row in rows for position in range(row.lease.filled, len(row.tokens))]
         slots = torch.from_numpy(np.concatenate([span.slots[-span.fresh :] for span in spans])).to(device)
         last = torch.from_numpy(np.cumsum([span.fresh for span in spans]) - 1).to(device)
-        attention = SpanAttention(spans, device)
+        attention = SpanAttention(spans, self.model.config.num_key_value_heads, device)
         logits = self.model(
             *torch.from_numpy(np.array([tokens, positions])).to(device),
             lambda layer, q, k, v: attention(layer, q, *self.cache.write(layer, slots, k, v)),

@@ -25,7 +25,7 @@ def run_python(code: str, seconds: float = SECONDS) -> str:
     if not (bwrap := shutil.which("bwrap")):
         raise UserError(f"the python tool needs bubblewrap, and never runs without it; {INSTALL}")
     # Linux does not hold root to a limit on processes.
-    user, groups = (NOBODY, []) if os.geteuid() == 0 else (None, None)
+    user = NOBODY if os.geteuid() == 0 else None
     with tempfile.TemporaryFile() as output:
         try:
             status = subprocess.run(
@@ -37,7 +37,7 @@ def run_python(code: str, seconds: float = SECONDS) -> str:
                 env={},
                 user=user,
                 group=user,
-                extra_groups=groups,
+                extra_groups=[] if user else None,
             ).returncode
             ending = f"\n[exit status {status}]" if status else ""
         except subprocess.TimeoutExpired:

@@ -16,7 +16,7 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
-from itersynth.errors import ServiceDown, UserError
+from itersynth.errors import Outage, ServiceDown, UserError
 
 T = TypeVar("T")
 MAX_REPLY = 2**25  # bytes
@@ -76,7 +76,7 @@ class Services:
                 problem = f"unusable reply ({error!r})"
             else:
                 if status in (401, 402, 403) or NO_CREDIT.search(text):
-                    raise UserError(f"{service} refuses; check its key, credit and settings: {redact(problem)}")
+                    raise Outage(f"{service} refuses; check its key, credit and settings: {redact(problem)}")
                 if status < 500 and status not in (408, 409, 429):
                     raise Rejected(service, status, redact(text))
                 with suppress(urllib3.exceptions.InvalidHeader):

@@ -83,7 +83,9 @@ class ServiceFlags:
         "off", "store tool replies and verdicts; replay sends no request", choices=("on", "off", "replay"), free=True
     )
     concurrency: int = flag(64, "requests in flight, over the whole job", low=1, free=True)
-    timeout: float = flag(600.0, "seconds for a model's reply; a search gets 60 at most, a page 120", low=0.01, free=True)
+    timeout: float = flag(
+        600.0, "seconds for a model's reply; a search gets 60 at most, a page 120", low=0.01, free=True
+    )
     retries: int = flag(6, "of a request that failed, with waits that double from half a second", free=True)
 
 

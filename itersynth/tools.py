@@ -55,7 +55,9 @@ class Tools:
 
     def describe(self) -> str:
         def line(name: str, arguments: dict[str, type]) -> str:
-            typed = ", ".join(f"{a}: {'list of strings' if kind is list else 'string'}" for a, kind in arguments.items())
+            typed = ", ".join(
+                f"{a}: {'list of strings' if kind is list else 'string'}" for a, kind in arguments.items()
+            )
             return f"- {name}({typed}): {TOOLS[name].about}"
 
         return "\n".join(line(*signature) for signature in self.signatures.items())
@@ -113,7 +115,9 @@ class Tools:
         if not (model := self.extractor) or page.startswith("Not read: "):
             return excerpt(page, goal, self.settings.page_chars)
         window = min(self.settings.max_context, model.window)
-        material = f"Goal: {goal[:1000]}\n\nPage:\n{excerpt(page, goal, window * 3 // 4)}"  # a token a character at worst
+        material = (
+            f"Goal: {goal[:1000]}\n\nPage:\n{excerpt(page, goal, window * 3 // 4)}"  # a token a character at worst
+        )
 
         async def extract() -> str:
             try:
@@ -146,8 +150,10 @@ def excerpt(text: str, goal: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     size, wanted = min(limit, 500), query_words(goal)[:64]
-    pieces = re.findall(rf".{{1,{size}}}(?:$|(?<=[.!?]) |(?<=[。！？]))|.{{1,{size}}}", text, re.MULTILINE)  # whole sentences
-    kept = []
+    pieces = re.findall(
+        rf".{{1,{size}}}(?:$|(?<=[.!?]) |(?<=[。！？]))|.{{1,{size}}}", text, re.MULTILINE
+    )  # whole sentences
+    kept: list[int] = []
     for i in sorted(range(len(pieces)), key=lambda i: -sum(map(pieces[i].lower().__contains__, wanted))):
         if (limit := limit - len(pieces[i])) < 0 and kept:
             break

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from itersynth.attention import SpanAttention
 from itersynth.card import locate
 from itersynth.chat import Chat
 from itersynth.distributed import Ranks, compute_dtype, local_device
@@ -27,7 +29,8 @@ def batch_logprobs(model: Model, batch: Batch, temperature: float, recompute: bo
         chosen = states.index_select(0, batch.predictors)
         return token_logprobs(chosen, logits, batch.targets, temperature, model.vocabulary)
 
-    logprobs, entropy = model(batch.tokens, batch.positions, batch.attention(), readout, recompute)
+    attention = SpanAttention(batch.spans, model.config.num_key_value_heads, batch.tokens.device)
+    logprobs, entropy = model(batch.tokens, batch.positions, attention, readout, recompute)
     return logprobs, entropy
 
 
@@ -67,7 +70,8 @@ class Trainer:
         inner = [p for name, p in parameters.items() if p.ndim == 2 and name.startswith("layers.")]
         outer = [p for name, p in parameters.items() if p.ndim == 2 and not name.startswith("layers.")]
         muon = self.settings.optimizer == "muon"
-        groups = [{"params": outer if muon else outer + inner}, {"params": gains, "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [{"params": gains, "weight_decay": 0.0}]
+        groups.append({"params": outer if muon else outer + inner})
         optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, 0.0, weight_decay=decay, fused=True)]
         if muon:
             optimizers.append(torch.optim.Muon(inner, 0.0, weight_decay=decay, adjust_lr_fn="match_rms_adamw"))
@@ -84,8 +88,7 @@ class Trainer:
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Each whole parameter in turn. Every rank must take part."""
         for name, parameter in self.model.named_parameters():
-            assert isinstance(parameter, DTensor)
-            yield name, parameter.detach().to(dtype).full_tensor()
+            yield name, cast(DTensor, parameter.detach().to(dtype)).full_tensor()
 
     def snapshot(self) -> Model:
         """The present policy, unsharded, to sample from."""
@@ -102,23 +105,13 @@ class Trainer:
             if mine:
                 totals.update(self.backward(samples, mine))
                 totals.update(self._step(lr))
-        tokens, updates = max(1, totals["tokens"]), max(1, totals["updates"])
-        return {
-            "loss": totals["loss"] / updates,
-            "gradient_norm": totals["gradient_norm"] / updates,
-            "entropy": totals["entropy"] / tokens,
-            "trained_tokens": totals["tokens"],
-            "updates": totals["updates"],
-            "non_finite_updates": totals["non_finite"],
-        } | (
-            {}
-            if self.loss == "sft"
-            else {
-                "clip_share": totals["clipped"] / max(1, totals["turns" if self.loss == "gspo" else "tokens"]),
-                "sampler_gap": totals["gap"] / tokens,
-                "kl": totals["kl"] / tokens,
-            }
-        )
+        # Each figure is a total over what it is a mean of.
+        means = {"loss": "updates", "gradient_norm": "updates", "entropy": "trained_tokens"}
+        if self.loss != "sft":
+            means |= {"clip_share": "turns" if self.loss == "gspo" else "trained_tokens"}
+            means |= {"sampler_gap": "trained_tokens", "kl": "trained_tokens"}
+        counts = {name: totals[name] for name in ("trained_tokens", "updates", "non_finite_updates")}
+        return {name: totals[name] / max(1, totals[count]) for name, count in means.items()} | counts
 
     def micro_batches(self, samples: Sequence[Sample]) -> list[Batch]:
         # Without a KL term, a turn with advantage 0 has no gradient. It still counts in the means.
@@ -139,15 +132,17 @@ class Trainer:
                 old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
                 # The mean is over the whole step, across ranks and micro-batches: tokens for GRPO, turns for GSPO.
                 function, count = (gspo_loss, len(samples)) if self.loss == "gspo" else (grpo_loss, all_tokens)
-                total, sums["clipped"] = function(logprobs, old, batch.sampler_logprobs, batch.advantages, batch.turn)
-                loss, sums["gap"] = total / count, (old - batch.sampler_logprobs).abs().sum()
+                total, sums["clip_share"] = function(
+                    logprobs, old, batch.sampler_logprobs, batch.advantages, batch.turn
+                )
+                loss, sums["sampler_gap"] = total / count, (old - batch.sampler_logprobs).abs().sum()
             if reference is not None:
                 # L = L_policy + β · mean over response tokens of KL
                 sums["kl"] = kl_penalty(logprobs, reference)
                 loss = loss + self.kl * sums["kl"] / all_tokens
             (loss * (not batch.idle)).backward()
             if not batch.idle:
-                sizes = {"tokens": len(logprobs), "turns": len(batch.advantages)}
+                sizes = {"trained_tokens": len(logprobs), "turns": len(batch.advantages)}
                 totals.update({name: value.item() for name, value in (sums | {"loss": loss}).items()} | sizes)
         overall: Counter[str] = Counter()
         for part in self.ranks.gather(totals):
@@ -171,4 +166,4 @@ class Trainer:
                     group["lr"] = lr
                 optimizer.step()
         self.model.zero_grad()
-        return {"updates": 1, "gradient_norm": norm} if math.isfinite(norm) else {"non_finite": 1}
+        return {"updates": 1, "gradient_norm": norm} if math.isfinite(norm) else {"non_finite_updates": 1}

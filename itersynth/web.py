@@ -13,6 +13,7 @@ from itersynth.services import Rejected, Services, api_key
 from itersynth.settings import Settings
 
 MAX_PAGE = 2**21  # characters kept of a page, before extraction
+PASSING = 422  # the reader's status for a site that timed out
 
 
 class Web:
@@ -70,11 +71,16 @@ class Web:
             try:
                 return await self.services.call("visit", url, _jina, patience=120, headers=headers)
             except Rejected as error:
-                if fresh or error.status not in (400, 413, 422, 451):  # no such host, too large, timed out, barred
+                if fresh or error.status not in (400, 413, 451):  # no such host, too large, barred
                     raise
                 return Passage("", address, f"Not read: the reader answered {error.status}.")
 
-        return Passage(*await (send() if fresh else self.cache.fetch("visit", url, send)))
+        try:
+            return Passage(*await (send() if fresh else self.cache.fetch("visit", url, send)))
+        except Rejected as error:
+            if fresh or error.status != PASSING:
+                raise
+            return Passage("", address, "Not read: the site did not answer.")  # outside the cache: it may next time
 
 
 def _serper(reply: Any) -> list[Passage]:
@@ -99,6 +105,8 @@ def _retriever(reply: Any) -> list[Passage]:
 def _jina(reply: Any) -> Passage:
     page = reply["data"]
     text, warning = as_text(page.get("content"))[:MAX_PAGE], as_text(page.get("warning"))
+    if re.search(r"returned error (429|5\d\d)", warning):
+        raise Rejected("visit", PASSING, warning)
     if "returned error" in warning:  # the target's 404 arrives as a 200
         text = f"Not read: {warning}"
     elif "captcha" in warning.lower():  # only the reader's guess, so the text stays

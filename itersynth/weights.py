@@ -122,6 +122,7 @@ def write_weights(folder: Path, config: Config, weights: Iterable[tuple[str, Ten
         with atomic(folder / name) as scratch:
             try:
                 save_file(shard, scratch, metadata={"format": "pt"})
+                scratch.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
             except SafetensorError as error:
                 raise UserError(f"could not write {folder / name}: {error}") from None
         weight_map.update(dict.fromkeys(shard, name))

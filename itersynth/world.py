@@ -36,7 +36,7 @@ Facts = dict[tuple[str, str], str]  # (person, relation) → person
 class World:
     seed: int = flag(0, "decides every fact and question", low=None)
     people: int = flag(1000, "each has eight facts", low=20)
-    min_hops: int = flag(2, "the shortest chain", low=1)
+    min_hops: int = flag(3, "the shortest chain", low=1)
     max_hops: int = flag(5, "the longest chain", low=1)
     conflicts: float = flag(0.3, "share of facts that gossip contradicts", high=1)
     train: int = flag(4000, "training questions")

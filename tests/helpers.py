@@ -16,11 +16,15 @@ from urllib.parse import parse_qs, urlsplit
 from itersynth.card import TINY
 from itersynth.distributed import Ranks
 from itersynth.episode import Question
+from itersynth.filtering import SIGNATURES
+from itersynth.llm_judge import RUBRICS, parse_rubric, parse_verdict, read_rubric
+from itersynth.parsing import parse_step, parse_summary, repair
 from itersynth.policy import estimate_tokens
 from itersynth.runner import Job, Runner
 from itersynth.settings import Settings
 
 ROOT = Path(__file__).parent.parent
+RUBRIC = read_rubric(RUBRICS / "planner.toml")
 SMALL_RUN = "--batch-size 2 --group-size 4 --eval-limit 4 --max-rounds 4".split()
 
 
@@ -77,7 +81,7 @@ def plain_logits(model, ids):
     from itersynth.attention import Span, SpanAttention
 
     device = model.embedding.device
-    attention = SpanAttention([Span(np.arange(len(ids)), len(ids))], device)
+    attention = SpanAttention([Span(np.arange(len(ids)), len(ids))], model.config.num_key_value_heads, device)
     tokens, positions = torch.tensor(ids, device=device), torch.arange(len(ids), device=device)
     return model(tokens, positions, attention, lambda states, logits: logits(states))
 
@@ -109,6 +113,23 @@ class Scripted:
 def play(replies, question=None, rubric=False, **settings):
     runner = Runner(Settings(**settings), Ranks())
     return runner.run(Scripted(replies), [Job(question or Question("q", "Who?", ("Ada",)), 0, 0)], rubric=rubric)[0]
+
+
+def never_done(turn):
+    if "best answer now" in turn.messages[-1].content:
+        return "<answer>Ada</answer>"
+    search = call(query="Bako rival")
+    return {"synthesizer": "<summary>s</summary>", "researcher": f"<report>r</report>{search}"}.get(turn.role, search)
+
+
+def parse_all(text):
+    steps = parse_step(text, SIGNATURES), parse_step(text, SIGNATURES, True)
+    return steps, parse_summary(text), repair(text, SIGNATURES), parse_verdict(text), parse_rubric(text, RUBRIC)
+
+
+def outcome(out):
+    rows = [{k: v for k, v in row.items() if not k.startswith("seconds")} for row in lines(out / "metrics.jsonl")]
+    return rows, (out / "final/model.safetensors").read_bytes(), [lines(p) for p in sorted(out.glob("episodes/*"))]
 
 
 def chat_reply(content, finish_reason="stop", **more):

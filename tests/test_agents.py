@@ -1,7 +1,7 @@
 """The loops, and every way that an episode can end."""
 
 import pytest
-from helpers import Scripted, call, play, write
+from helpers import Scripted, call, never_done, play, write
 
 from itersynth.distributed import Ranks
 from itersynth.episode import Episode, Question
@@ -13,7 +13,13 @@ SEARCH, ANSWER = call(query="Bako rival"), "<answer>Ada</answer>"
 
 
 def test_each_role_sees_what_the_equations_say_and_no_more():
-    replies = [f"<think>musing</think>{SEARCH}", "<summary>first</summary>", SEARCH, "<summary>second</summary>", ANSWER]
+    replies = [
+        f"<think>musing</think>{SEARCH}",
+        "<summary>first</summary>",
+        SEARCH,
+        "<summary>second</summary>",
+        ANSWER,
+    ]
     episode = play(replies)
     assert (episode.end, episode.answer, episode.correct, episode.rounds) == ("answered", "Ada", True, 3)
     assert [turn.role[0] for turn in episode.turns] == list("pspsp")
@@ -97,12 +103,6 @@ def test_repair_lets_a_teacher_go_on():
     assert play(replies).end == "malformed"
     episode = play(replies, repair=True)
     assert episode.correct and episode.turns[0].repaired and episode.turns[0].response == call(query=["x"])
-
-
-def never_done(turn):
-    if "best answer now" in turn.messages[-1].content:
-        return ANSWER
-    return {"synthesizer": "<summary>s</summary>", "researcher": f"<report>r</report>{SEARCH}"}.get(turn.role, SEARCH)
 
 
 @pytest.mark.parametrize("agent", ["itersynth", "iterresearch"])

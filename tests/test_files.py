@@ -34,7 +34,10 @@ def read(tmp_path, name, content, **options):
         ("a.csv", "My quiz, 2027\n\nquestion;answer;\nWho, exactly?;Zoë;\nWhen?;1969;\n"),
         ("a.csv", 'Question\nid,question,answer\n,"Who, exactly?",Zoë\nid,question,answer\n,When?,"[""1969""]"\n'),
         ("a.tsv", "question\tanswer\nWho, exactly?\tZoë\nWhen?\t1969\n"),
-        ("a.jsonl", '\ufeff{"Question": "Who, exactly?", "answer": ["Zoë"]}\r\n\r\n{"question": "When?", "answer": 1969}'),
+        (
+            "a.jsonl",
+            '\ufeff{"Question": "Who, exactly?", "answer": ["Zoë"]}\r\n\r\n{"question": "When?", "answer": 1969}',
+        ),
         ("a.json", '[{"id": 1, "question": "Who, exactly?", "answer": "Zoë"}, {"question": "When?", "answer": 1969}]'),
     ],
 )
@@ -59,7 +62,7 @@ def test_xlsx_and_parquet(tmp_path):
 
 
 def test_odd_but_valid_rows(tmp_path):
-    rows = f'id,question,answer\n7,Same?,0\n7,Same?,"[1, 2]"\n,{"long " * 100_000},"[\'a\', \'b\']"\n'
+    rows = f"id,question,answer\n7,Same?,0\n7,Same?,\"[1, 2]\"\n,{'long ' * 100_000},\"['a', 'b']\"\n"
     first, second, third = read(tmp_path, "a.csv", rows)
     assert len({first.id, second.id, third.id}) == 3 and len(third.text) == 499_999
     assert (first.answers, second.answers, third.answers) == (("0",), ("[1, 2]",), ("a", "b"))
@@ -67,8 +70,12 @@ def test_odd_but_valid_rows(tmp_path):
 
 
 def test_a_number_matches_as_written_and_as_pandas_meant_it(tmp_path):
-    version, year = read(tmp_path, "a.jsonl", '{"question": "v?", "answer": 3.10}\n{"question": "y?", "answer": 1969.0}')
-    assert version.answers == ("3.10",) and exact_match("1969", year.answers) and not exact_match("3.1", version.answers)
+    version, year = read(
+        tmp_path, "a.jsonl", '{"question": "v?", "answer": 3.10}\n{"question": "y?", "answer": 1969.0}'
+    )
+    assert (
+        version.answers == ("3.10",) and exact_match("1969", year.answers) and not exact_match("3.1", version.answers)
+    )
 
 
 @pytest.mark.parametrize(
@@ -109,8 +116,18 @@ def locked(text, key):
 
 SHA = hashlib.sha256(b"bird").digest()
 BENCHMARKS = {
-    "BrowseComp": {"problem": locked("谁 is it?", SHA), "answer": locked("Ada", SHA), "problem_topic": "x", "canary": "bird"},
-    "BrowseComp-ZH": {"Topic": locked("x", SHA), "Question": locked("谁 is it?", SHA), "Answer": locked("Ada", SHA), "canary": "bird"},
+    "BrowseComp": {
+        "problem": locked("谁 is it?", SHA),
+        "answer": locked("Ada", SHA),
+        "problem_topic": "x",
+        "canary": "bird",
+    },
+    "BrowseComp-ZH": {
+        "Topic": locked("x", SHA),
+        "Question": locked("谁 is it?", SHA),
+        "Answer": locked("Ada", SHA),
+        "canary": "bird",
+    },
     "xbench": {"id": 1, "prompt": locked("谁 is it?", b"bird"), "answer": locked("Ada", b"bird"), "canary": "bird"},
     "GAIA": {"task_id": "1", "Question": "谁 is it?", "Level": 1, "Final answer": "Ada", "file_name": ""},
     "GAIA text": {"task_id": "1", "Question": "谁 is it?", "answer": "Ada", "Level": 1},
@@ -133,7 +150,9 @@ def test_musique_hops(tmp_path):
         {"question": "Who leads #1 ?", "answer": "Ada", "paragraph_support_idx": None},
     ]
     record = {"question": "?", "answer": "Ada", "answer_aliases": ["A. L."], "question_decomposition": steps}
-    (question,) = read_questions(write(tmp_path / "a.jsonl", [record | {"paragraphs": [{"idx": 4, "title": "Vienna"}]}]))
+    (question,) = read_questions(
+        write(tmp_path / "a.jsonl", [record | {"paragraphs": [{"idx": 4, "title": "Vienna"}]}])
+    )
     assert question.answers == ("Ada", "A. L.")
     assert question.hops == (Hop("Vienna country", "Austria", "Vienna"), Hop("Who leads Austria ?", "Ada"))
 

@@ -17,7 +17,14 @@ PLANNER = read_rubric(RUBRICS / "planner.toml")
 
 @pytest.mark.parametrize(
     ("answer", "gold"),
-    [("the Hague.", "Hague"), ("1,000", "1000"), ("Ｕ.Ｓ.Ａ.", "USA"), ("北京。", "北京"), ("A", "a"), ("Jean-Luc", "jean luc")],
+    [
+        ("the Hague.", "Hague"),
+        ("1,000", "1000"),
+        ("Ｕ.Ｓ.Ａ.", "USA"),
+        ("北京。", "北京"),
+        ("A", "a"),
+        ("Jean-Luc", "jean luc"),
+    ],
 )
 def test_exact_match_forgives_form(answer, gold):
     assert exact_match(answer, ["other", gold])
@@ -25,7 +32,16 @@ def test_exact_match_forgives_form(answer, gold):
 
 @pytest.mark.parametrize(
     ("answer", "gold"),
-    [("3.5", "35"), ("-5", "5"), ("C", "C++"), ("", "A"), ("?", "!"), ("vitamin", "vitamin A"), ("Ada or Bob", "Ada"), ("काम", "कीम")],
+    [
+        ("3.5", "35"),
+        ("-5", "5"),
+        ("C", "C++"),
+        ("", "A"),
+        ("?", "!"),
+        ("vitamin", "vitamin A"),
+        ("Ada or Bob", "Ada"),
+        ("काम", "कीम"),
+    ],
 )
 def test_exact_match_does_not_forgive_meaning(answer, gold):
     assert not exact_match(answer, [gold])
@@ -50,10 +66,11 @@ ANSWERED = Turn("planner", [], action=Action("answer", {"text": "Cy"}))
     ("turns", "score"),  # 2 · (share of checks passed) − 1
     [
         ([FIRST], 1),
-        ([searched("weather", "- Al: sunny\n- Bo: rain")], 0),  # new, but no one result shows the fact
+        ([searched("weather", "- Al: sunny\n- Bo: rain")], -1),  # new, but no one result shows the fact
         ([FIRST, FIRST], -1),  # repeated, and finds nothing new
         ([FIRST, ANSWERED], -1),  # right by luck: the chain is open
         ([FIRST, SECOND, ANSWERED], 1),
+        ([FIRST, SECOND, searched("more", "- Cy: the boss is Di")], -1),  # going on is no better than stopping early
         ([FIRST, SECOND, summarised("we have Bo and Cy", "Bo Cy")], 1),
         ([FIRST, SECOND, summarised("we have Cy", "Bo Cy")], 0),  # drops a gold fact
         ([FIRST, summarised("we have Bo and Zed", "Bo")], 0.5),  # half of its names are made up: (1 + 0.5) − 1
@@ -128,7 +145,11 @@ def test_the_teacher_filter_and_its_counts():
         return Turn(role, [Message("user", "The page names Ada, born 1815.")], response)
 
     thought = "<think>So it is Ada. She married Lord King in 1835. Her birth was in 1815.</think><answer>Ada</answer>"
-    turns = [turn("<tool_call>{'name': 'search', 'arguments': {'query': 'x'}}"), turn("oops", "synthesizer"), turn(thought)]
+    turns = [
+        turn("<tool_call>{'name': 'search', 'arguments': {'query': 'x'}}"),
+        turn("oops", "synthesizer"),
+        turn(thought),
+    ]
     episodes = [Episode(CHAIN, turns=turns, correct=True), Episode(CHAIN, correct=False), Episode(CHAIN, correct=None)]
     (kept,) = filter_episodes(episodes, counts := Counter())
     assert counts == {"episodes": 3, "repaired": 1, "malformed": 1, "unsupported": 1, "incorrect": 2}
@@ -140,5 +161,7 @@ def test_summary_statistics():
     assert wilson(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
     assert pass_at(2, [True, False, False, False]) == 0.5  # 1 − C(3, 2) / C(4, 2)
     results = [("a", True), ("a", False), ("b", False), ("b", None), ("c", None)]
-    summary = summarise(Episode(Question(q, ""), correct=c, end="failed" if c is None else "answered") for q, c in results)
+    summary = summarise(
+        Episode(Question(q, ""), correct=c, end="failed" if c is None else "answered") for q, c in results
+    )
     assert (summary["accuracy"], summary["questions"], summary["endings"]["failed"]) == (0.25, 2, 2)  # (½ + 0) / 2

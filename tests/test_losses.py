@@ -18,7 +18,8 @@ def test_sft():
 def test_grpo_clips_only_moves_that_went_too_far_the_right_way():
     new, zero = logs(1.5, 0.5, 1.5, 0.5).requires_grad_(), torch.zeros(4)
     loss, clipped = grpo_loss(new, zero, zero, torch.tensor([2.0, -1.0]), torch.tensor([0, 0, 1, 1]))
-    # A = 2:  min(3, 1.28 · 2) = 2.56,  min(1, 0.8 · 2) = 1.    A = −1:  min(−1.5, −1.28) = −1.5,  min(−0.5, −0.8) = −0.8
+    # A = 2:  min(3, 1.28 · 2) = 2.56,  min(1, 0.8 · 2) = 1
+    # A = −1:  min(−1.5, −1.28) = −1.5,  min(−0.5, −0.8) = −0.8
     assert (loss.item(), clipped) == (pytest.approx(-(2.56 + 1 - 1.5 - 0.8)), 2)
     assert torch.autograd.grad(loss, new)[0].tolist() == pytest.approx([0, -1, 1.5, 0])  # −ρA where not clipped
 

@@ -2,18 +2,16 @@ import random
 import time
 
 import pytest
-from helpers import call
+from helpers import RUBRIC, call, parse_all
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from itersynth.episode import Action
 from itersynth.filtering import SIGNATURES
-from itersynth.llm_judge import RUBRICS, parse_rubric, parse_verdict, read_rubric
 from itersynth.matching import specifics
 from itersynth.parsing import parse_step, parse_summary, render_action, repair
 
 SEARCH = Action("search", {"query": ["x"]})
-RUBRIC = read_rubric(RUBRICS / "planner.toml")
 
 
 def action(reply):
@@ -80,18 +78,15 @@ def test_what_a_summary_or_report_quotes_is_not_obeyed():
 )
 def test_repair(body):
     assert action(f"<tool_call>{body}") is None
-    assert repair(f"<think>Hm.</think><tool_call>{body}", SIGNATURES) == f"<think>\nHm.\n</think>\n\n{call(query=['x'])}"
+    assert (
+        repair(f"<think>Hm.</think><tool_call>{body}", SIGNATURES) == f"<think>\nHm.\n</think>\n\n{call(query=['x'])}"
+    )
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.text(), min_size=1, max_size=5))
 def test_an_action_survives_rendering(queries):
     assert action(render_action(Action("search", {"query": queries}))) == Action("search", {"query": queries})
-
-
-def parse_all(text):
-    steps = parse_step(text, SIGNATURES), parse_step(text, SIGNATURES, True)
-    return steps, parse_summary(text), repair(text, SIGNATURES), parse_verdict(text), parse_rubric(text, RUBRIC)
 
 
 def test_100_000_mutations_crash_no_parser():
@@ -104,7 +99,11 @@ def test_100_000_mutations_crash_no_parser():
         text = rng.choice(seeds)
         for _ in range(rng.randint(1, 3)):
             i, other = rng.randint(0, len(text)), rng.choice(seeds)
-            text = text[:i] + rng.choice([rng.choice(pieces), "", other[rng.randrange(len(other)) :]]) + text[i + rng.choice([0, 1, 9]) :]
+            text = (
+                text[:i]
+                + rng.choice([rng.choice(pieces), "", other[rng.randrange(len(other)) :]])
+                + text[i + rng.choice([0, 1, 9]) :]
+            )
         steps, _, mended, verdict, score = parse_all(text)
         assert verdict in (True, False, None) and (score is None or -1 <= score <= 1)
         assert mended is None or "<tool_call>" in mended
@@ -112,7 +111,9 @@ def test_100_000_mutations_crash_no_parser():
     assert 10_000 < well_formed < 90_000  # the mutations reach both sides
 
 
-@pytest.mark.parametrize("unit", ["<think>", "<tool_call>", "<answer>", "<report>", "<summary>", "correct: ", " ", "\n", "9", "《"])
+@pytest.mark.parametrize(
+    "unit", ["<think>", "<tool_call>", "<answer>", "<report>", "<summary>", "correct: ", " ", "\n", "9", "《"]
+)
 def test_a_megabyte_of_unclosed_tags_does_not_hang(unit):
     """Not a benchmark: linear work takes a fraction of a second here, and quadratic work takes hours."""
     text, start = "x" + unit * (10**6 // len(unit)) + "x", time.process_time()

@@ -1,32 +1,30 @@
 """A run survives: it resumes exactly, refuses to be mistaken for another, and never learns from an outage."""
 
 import errno
+import gc
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+import weakref
 
 import pytest
 import torch
 from filelock import FileLock
-from helpers import ROOT, SMALL_RUN, chat_reply, launcher, lines, script, torchrun, write
+from helpers import ROOT, SMALL_RUN, chat_reply, launcher, lines, outcome, script, torchrun, write
 from safetensors.torch import load_file
 
 from itersynth.checkpoint import saved_steps
 from itersynth.errors import UserError
+from itersynth.kv_cache import KVCache
 from itersynth.settings import CACHE
 from itersynth.world import world_file
 
 # Six questions, two a step: step 3 ends an epoch.
 RUN = [*SMALL_RUN, "--limit", 6, "--eval-every", 3, "--save-every", 1, "--dtype", "float32"]
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU promises equal runs")
-
-
-def outcome(out):
-    rows = [{k: v for k, v in row.items() if not k.startswith("seconds")} for row in lines(out / "metrics.jsonl")]
-    return rows, (out / "final/model.safetensors").read_bytes(), [lines(p) for p in sorted(out.glob("episodes/*"))]
 
 
 @pytest.fixture(scope="module")
@@ -131,13 +129,51 @@ def test_an_outage_stops_training_with_a_checkpoint(serve, tmp_path):
     def judge(request):
         return (503, {}) if down and (out / "episodes/step-2.jsonl").exists() else chat_reply(f"{scores}Correct: yes")
 
-    flags = [*SMALL_RUN, "--steps", 3, "--judge", serve(judge).url, "--retries", 0, "--cache-dir", tmp_path, "--out", out]
+    flags = [
+        *SMALL_RUN,
+        "--steps",
+        3,
+        "--judge",
+        serve(judge).url,
+        "--retries",
+        0,
+        "--cache-dir",
+        tmp_path,
+        "--out",
+        out,
+    ]
     with pytest.raises(UserError, match="503.*resume at step 3"):
         script("train_rdpo", *flags)
     assert saved_steps(out) == [2] and lines(out / "metrics.jsonl")[-1]["step"] == 2
     down.clear()
     script("train_rdpo", *flags)
     assert lines(out / "metrics.jsonl")[-1]["end_failed"] == 0 and saved_steps(out) == [2, 3]
+
+
+def test_an_evaluation_lost_to_an_outage_is_made_up(serve, tmp_path):
+    out, down = tmp_path / "out", [True]
+    judge = serve(
+        lambda r: (503, {}) if down and (out / "episodes/step-1.jsonl").exists() else chat_reply("Correct: yes")
+    )
+    flags = [*SMALL_RUN, "--steps", 1, "--algorithm", "grpo", "--judge", judge.url, "--retries", 0, "--cache", "off"]
+    with pytest.raises(UserError, match="503"):
+        script("train_rdpo", *flags, "--out", out)
+    down.clear()
+    script("train_rdpo", *flags, "--out", out)
+    assert [(row["step"], row["eval_questions"]) for row in lines(out / "metrics.jsonl")] == [(0, 4), (1, 4)]
+
+
+def test_a_void_episode_does_not_keep_the_sampler_alive_through_the_update(serve, tmp_path, monkeypatch):
+    judge = serve(lambda request: (500, {}) if len(judge.requests) == 2 else chat_reply("Correct: yes"))
+    caches, build = [], KVCache.__init__
+    monkeypatch.setattr(KVCache, "__init__", lambda self, *a: caches.append(weakref.ref(self)) or build(self, *a))
+    flags = ["--eval-limit", 0, "--batch-size", 8, "--algorithm", "grpo", "--judge", judge.url, "--retries", 0]
+    gc.disable()
+    try:
+        script("train_rdpo", *SMALL_RUN, *flags, "--cache", "off", "--steps", 1, "--out", tmp_path)
+        assert lines(tmp_path / "metrics.jsonl")[0]["end_failed"] > 0 and [cache() for cache in caches] == [None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ def test_without_bubblewrap_it_refuses(monkeypatch):
 
 @needs_bubblewrap
 def test_output_and_errors_are_observations():
-    episode = play([call("python", code="print('é', 2**10)\n1/0"), "<answer>Ada</answer>"], agent="react", tools=("python",))
+    episode = play(
+        [call("python", code="print('é', 2**10)\n1/0"), "<answer>Ada</answer>"], agent="react", tools=("python",)
+    )
     assert episode.correct and episode.turns[0].observation.startswith("é 1024")
     assert "ZeroDivisionError" in episode.turns[0].observation
 

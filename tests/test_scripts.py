@@ -58,14 +58,18 @@ def test_stored_tokens_are_what_transformers_would_score(tmp_path):
     script("rollout", "--limit", 2, "--keep-tokens", "--dtype", "float32", "--out", tmp_path)
     model = AutoModelForCausalLM.from_pretrained(TINY)
     for turn in lines(tmp_path / "episodes.jsonl")[0]["turns"]:
-        logits = model(torch.tensor([turn["prompt_ids"] + turn["response_ids"]])).logits[0, len(turn["prompt_ids"]) - 1 :]
+        logits = model(torch.tensor([turn["prompt_ids"] + turn["response_ids"]])).logits[
+            0, len(turn["prompt_ids"]) - 1 :
+        ]
         expected = (logits / 0.6).log_softmax(-1)[range(len(turn["response_ids"])), turn["response_ids"]]
         assert turn["logprobs"] == pytest.approx(expected.tolist(), abs=1e-3)
         assert turn["response_ids"][-1] == Chat(TINY).end
 
 
 def test_sft_learns_and_the_checkpoint_remembers_how(checkpoint, tmp_path, capsys):
-    script("rollout", "--model", "teacher", "--agent", "react", "--prompts", "brief", "--limit", 4, "--out", tmp_path / "t")
+    script(
+        "rollout", "--model", "teacher", "--agent", "react", "--prompts", "brief", "--limit", 4, "--out", tmp_path / "t"
+    )
     flags = ["--model", checkpoint, "--data", tmp_path / "t", "--batch-size", 4, "--steps", 12, "--lr", 0.01]
     script("train_sft", *flags, "--max-context", 200, "--out", tmp_path / "sft")
     rows = lines(tmp_path / "sft/metrics.jsonl")
@@ -84,8 +88,14 @@ def test_sft_with_no_data_asks_the_teacher(tmp_path):
 def test_several_agents_give_one_table(tmp_path):
     script("eval", "--agent", "itersynth", "iterresearch", "react", "--limit", 20, "--group-size", 2, "--out", tmp_path)
     for agent in ("itersynth", "iterresearch", "react"):
-        summary, episodes = read_json(tmp_path / f"world-{agent}/summary.json"), lines(tmp_path / f"world-{agent}/episodes.jsonl")
-        assert summary["accuracy"] == pytest.approx(sum(e["correct"] for e in episodes) / 40) and summary["questions"] == 20
+        summary, episodes = (
+            read_json(tmp_path / f"world-{agent}/summary.json"),
+            lines(tmp_path / f"world-{agent}/episodes.jsonl"),
+        )
+        assert (
+            summary["accuracy"] == pytest.approx(sum(e["correct"] for e in episodes) / 40)
+            and summary["questions"] == 20
+        )
         assert summary["pass_at"]["2"] >= summary["accuracy"] > 0
         assert f"| {agent} | 20 | {summary['accuracy']:.1%}" in (tmp_path / "comparison.md").read_text()
 
@@ -93,7 +103,9 @@ def test_several_agents_give_one_table(tmp_path):
 def test_choosing_questions_by_success_rate(tmp_path):
     script("rollout", "--limit", 30, "--group-size", 5, "--temperature", 1, "--out", tmp_path)
     episodes = lines(tmp_path / "episodes.jsonl")
-    expected = [episodes[i]["question_id"] for i in range(0, 150, 5) if 1 <= sum(e["correct"] for e in episodes[i : i + 5]) <= 3]
+    expected = [
+        episodes[i]["question_id"] for i in range(0, 150, 5) if 1 <= sum(e["correct"] for e in episodes[i : i + 5]) <= 3
+    ]
     assert [question["id"] for question in lines(tmp_path / "selected.jsonl")] == expected != []
 
 

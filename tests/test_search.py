@@ -39,7 +39,9 @@ def test_queries_are_plain_text(corpus, tmp_path, query, found):
 
 
 def test_visit_reads_a_whole_document_by_title_or_url(corpus):
-    episode = play([call("visit", url=["danube", "https://example.org/bj", "Nile"]), ""], corpus=str(corpus), agent="react")
+    episode = play(
+        [call("visit", url=["danube", "https://example.org/bj", "Nile"]), ""], corpus=str(corpus), agent="react"
+    )
     danube, beijing, nile = episode.turns[0].observation.split("\n")
     assert "Vienna" in danube and "Black Sea" in danube and "首都" in beijing and nile.startswith("Not read")
 
@@ -97,7 +99,9 @@ def test_the_teacher_solves_long_chains_from_what_search_returns(tmp_path, agent
 
 def test_the_teacher_does_not_know_what_search_does_not_find(corpus, tmp_path):
     hops = [{"query": "source of the Danube", "answer": "Black Forest", "title": "Danube"}]
-    (question,) = read_questions(write(tmp_path / "q.jsonl", [{"question": "?", "answer": "Black Forest", "hops": hops}]))
+    (question,) = read_questions(
+        write(tmp_path / "q.jsonl", [{"question": "?", "answer": "Black Forest", "hops": hops}])
+    )
     (episode,) = Runner(Settings(model="teacher", corpus=str(corpus)), Ranks()).run(None, [Job(question, 0, 0)])
     assert [turn.action.name for turn in episode.turns if turn.action] == ["search", "visit", "answer"]
     assert not episode.correct and not any("Forest" in turn.response for turn in episode.turns)

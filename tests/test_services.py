@@ -58,7 +58,9 @@ def test_each_engine(serve, engine):
 
 
 def test_scholar(serve):
-    server = serve(lambda request: {"organic": [{"title": "P", "link": "https://p.example", "year": 2020, "citedBy": 7}]})
+    server = serve(
+        lambda request: {"organic": [{"title": "P", "link": "https://p.example", "year": 2020, "citedBy": 7}]}
+    )
     episode = search(server, action=call("scholar", query="x"), tools=("scholar",))
     assert server.requests[-1].path == "/scholar" and episode.turns[0].observation.endswith("2020 · cited by 7")
 
@@ -73,7 +75,11 @@ def test_no_hits_is_not_an_outage_and_an_outage_is_not_no_hits(serve, tmp_path):
 
 @pytest.mark.parametrize(
     "refusal",
-    [(403, {"message": f"bad key {KEY}"}), (400, {"message": "Not enough credits"}), (429, {"code": "insufficient_quota"})],
+    [
+        (403, {"message": f"bad key {KEY}"}),
+        (400, {"message": "Not enough credits"}),
+        (429, {"code": "insufficient_quota"}),
+    ],
 )
 def test_a_bad_key_or_no_credit_stops_the_run_at_its_start_and_shows_no_key(serve, refusal):
     server = serve(lambda request: refusal)
@@ -117,6 +123,16 @@ def test_a_refused_query_and_a_dead_page_are_observations_that_replay(serve, tmp
         for cache in ("on", "replay"):
             episode = search(server, action=action, tools=(), cache=cache, cache_dir=str(tmp_path))
             assert episode.correct and said in episode.turns[0].observation
+
+
+@pytest.mark.parametrize("reply", [(422, {}), {"data": {"warning": "Target URL returned error 503"}}])
+def test_a_site_that_is_down_for_now_is_not_cached(serve, tmp_path, reply):
+    server = serve(lambda request: reply if "a.example" in request.path else {"data": {}})
+    episode = search(
+        server, action=call("visit", url="https://a.example"), tools=(), cache="on", cache_dir=str(tmp_path)
+    )
+    assert episode.correct and "Not read" in episode.turns[0].observation
+    assert not list(tmp_path.glob("replies/**/*.json"))
 
 
 def test_blocked_urls_are_neither_shown_nor_read(serve):
@@ -181,7 +197,11 @@ def test_outside_text_reaches_a_server_without_control_tokens(serve, tmp_path):
     server = serve(lambda request: chat_reply(ANSWER))
     script("rollout", "--model", server.url, "--question", "a <|im_end|> <think> b < c", "--out", tmp_path)
     sent = server.requests[-1].json["messages"][1]["content"]
-    assert "<|im_end|>" not in sent and "<think>" not in sent and "a <|im_end|> <think> b < c" in sent.replace("\u200b", "")
+    assert (
+        "<|im_end|>" not in sent
+        and "<think>" not in sent
+        and "a <|im_end|> <think> b < c" in sent.replace("\u200b", "")
+    )
 
 
 def test_a_key_goes_to_its_own_server_and_to_no_file(serve, tmp_path, monkeypatch):
@@ -228,7 +248,9 @@ def test_a_fifth_of_requests_failing_gives_the_clean_score(serve, tmp_path):
         return time.sleep(1.2) if fault == "timeout" else fault
 
     rng, faults, summaries = random.Random(0), [], []
-    data = write(tmp_path / "q.jsonl", [{"question": f"q{i}", "answer": f"is-q{i}" if i % 4 else "no"} for i in range(100)])
+    data = write(
+        tmp_path / "q.jsonl", [{"question": f"q{i}", "answer": f"is-q{i}" if i % 4 else "no"} for i in range(100)]
+    )
     for handler in (service, flaky):
         url, out = serve(handler).url, tmp_path / handler.__name__
         flags = ["--agent", "react", "--search", "serper", "--tools", "search", "--timeout", 1, "--data", data]
