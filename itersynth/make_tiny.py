@@ -61,7 +61,7 @@ DEFAULTS = {
         "weight_decay": 0.0,
     },
     "train_sft": {"lr": 3e-4, "batch_size": 16, "save_every": 200},
-    "train_rdpo": {"lr": 1.5e-4, "batch_size": 16, "steps": 60, "warmup_steps": 3, "eval_every": 20, "save_every": 20},
+    "train_rdpo": {"lr": 1.5e-4, "batch_size": 16, "steps": 50, "warmup_steps": 3, "eval_every": 25, "save_every": 25},
 }
 
 

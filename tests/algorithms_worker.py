@@ -8,8 +8,9 @@ from itersynth.settings import resolve
 from train_rdpo import RDPOFlags, train
 
 EXTRAS = {
-    "rdpo-mixed": {"kl": 0.01, "turns_per_update": 40},
-    "grpo": {"agent": "react"},
+    "rdpo-mixed": {"agent": "react", "kl": 0.01, "turns_per_update": 40},
+    "grpo": {"batch_size": 6},
+    "rdpo-release": {"batch_size": 6},
     "eapo": {"agent": "iterresearch", "downsample": True},
     "gspo": {"agent": "iterresearch", "optimizer": "muon"},
 }
