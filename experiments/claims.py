@@ -25,10 +25,10 @@ from itersynth.world import World
 
 RUNS = Path("runs/claims")
 SEEDS, TUNING_SEED = range(1, 6), 100
-RATES = (5e-5, 1.5e-4, 4.5e-4)  # each algorithm tries each once, judged on questions that no result uses
-STEPS, EPISODES_A_STEP, TEST_QUESTIONS = 18, 64, 300
+RATES = (7e-5, 2e-4)  # each algorithm tries each once, judged on questions that no result uses
+STEPS, EPISODES_A_STEP, TEST_QUESTIONS = 16, 64, 250
 RL = f"--steps {STEPS} --batch-size 8 --group-size 8 --eval-limit {TEST_QUESTIONS} --save-every 0"
-TARGET = 0.75  # for "episodes needed"
+TARGET = 0.78  # for "episodes needed"
 ALGORITHMS = ("grpo", "rdpo-mixed", "rdpo", "rdpo-release")
 AGENTS = ("itersynth", "iterresearch", "react")
 
@@ -86,7 +86,7 @@ def tuned_rates() -> dict[str, float]:
 def trained_arms(algorithms: Iterable[str]) -> dict[str, float]:
     rates = tuned_rates()
     for a in algorithms:
-        run(seeded(a, f"train_rdpo {RL} --eval-every 6 --algorithm {a} --lr {rates[a]}"))
+        run(seeded(a, f"train_rdpo {RL} --eval-every 8 --algorithm {a} --lr {rates[a]}"))
     return rates
 
 
@@ -132,7 +132,7 @@ def pools() -> None:
 
 
 def sparsity() -> None:
-    both, shares = ("rdpo-mixed", "rdpo"), (1.0, 0.25, 0.0)
+    both, shares = ("rdpo-mixed", "rdpo"), (1.0, 0.2)
     rates = trained_arms(both)
 
     def arm(algorithm: str, share: float) -> str:
@@ -165,7 +165,7 @@ def sparsity() -> None:
 def discount() -> None:
     both = ("gspo", "eapo")
     for a in both:
-        run(seeded(a, f"train_rdpo {RL} --eval-every 9 --agent iterresearch --algorithm {a} --lr {RATES[1]}"))
+        run(seeded(a, f"train_rdpo {RL} --eval-every 0 --agent iterresearch --algorithm {a} --lr 1.5e-4"))
     starts = [metrics(f"gspo/{seed}")[0] for seed in SEEDS]
     results = {"SFT alone": [[row[figure] for row in starts] for figure in ("eval_accuracy", "eval_rounds")]}
     results |= {f"`{a}`": [final(a), final(a, "eval_rounds")] for a in both}
@@ -187,7 +187,7 @@ def agents() -> None:
     """One model, taught all three agents on the same questions."""
     chains, limits, context = (2, 4, 6, 8), (2, 4, 8, 16), 384
     taught = RUNS / "worlds/taught"
-    World(seed=2, min_hops=1, max_hops=8, train=600).write(taught)
+    World(seed=2, min_hops=1, max_hops=8, train=400).write(taught)
     files = f"--data {taught}/train.jsonl --corpus {taught}/corpus.jsonl --prompts brief --results 3"
     run({f"teacher-{a}": f"rollout --model teacher --agent {a} {files}" for a in AGENTS})
     data = " ".join(f"{RUNS}/teacher-{a}" for a in AGENTS)
