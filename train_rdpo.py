@@ -96,9 +96,7 @@ def roll_out(trainer: "Trainer", runner: Runner, jobs: list[Job], settings: Sett
     if 2 * len(errors) > len(episodes):
         raise Outage(f"{len(errors)} of {len(episodes)} episodes failed: {errors[0]}")
     if 2 * sum(unjudged) > len(unjudged):
-        raise Outage(
-            f"the judge is down or unreadable: it scored only {unjudged.count(False)} of {len(unjudged)} turns"
-        )
+        raise Outage(f"the judge is down or unreadable: {sum(unjudged)} of {len(unjudged)} turns have no score")
     return episodes
 
 
@@ -158,10 +156,9 @@ def train(settings: RDPOFlags, ranks: Ranks) -> None:
         try:
             evaluate_if_due(done)
             for step in range(done + 1, settings.steps + 1):
+                jobs = step_jobs(questions, settings, step)
                 with log.timing("rollout"):
-                    episodes = roll_out(
-                        trainer, runner, step_jobs(questions, settings, step), settings, algorithm.rubric
-                    )
+                    episodes = roll_out(trainer, runner, jobs, settings, algorithm.rubric)
                 with log.timing("update"):
                     row = learn(trainer, episodes, settings, step)
                 if ranks.rank == 0:
@@ -180,6 +177,7 @@ def train(settings: RDPOFlags, ranks: Ranks) -> None:
             raise UserError(f"{error}. Run the same command to resume at step {done + 1}") from None
 
         progress.close()
+        ranks.first(lambda: write_report(out))
         final = checkpoint.export_final(trainer)
         if scores := ranks.first(lambda: [row for row in log.rows() if "eval_accuracy" in row]):
             before, after = scores[0], scores[-1]

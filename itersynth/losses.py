@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-CHUNK = 2**25  # logits held at a time: 128 MiB
+CHUNK = {"cpu": 2**23, "cuda": 2**27}  # logits held at a time: 32 and 512 MiB
 
 
 def token_logprobs(
@@ -25,7 +25,7 @@ def token_logprobs(
             entropy = -torch.linalg.vecdot(logprobs.exp(), logprobs)
         return -F.nll_loss(logprobs, targets, reduction="none"), entropy
 
-    rows = max(1, CHUNK // vocabulary)
+    rows = max(1, CHUNK[states.device.type] // vocabulary)
     if len(states) <= rows:
         return scored(states, targets)
     pieces = zip(states.split(rows), targets.split(rows), strict=True)

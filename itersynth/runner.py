@@ -149,11 +149,10 @@ class Runner:
         policies = {role: self.swapped.get(role, policy) or teacher for role in ROLES}
         if teacher in policies.values() and not episode.question.hops:
             raise UserError(f"the scripted teacher follows gold hops, and question {episode.question.id} has none")
+        stage = Stage(episode, policies, self.tools, self.prompts, settings, seed, turn_done)
         try:
             try:
-                await AGENTS[episode.agent](
-                    Stage(episode, policies, self.tools, self.prompts, settings, seed, turn_done)
-                )
+                await AGENTS[episode.agent](stage)
             except ContextFull:
                 episode.end = "context_full"
             if episode.question.answers:

@@ -45,7 +45,7 @@ def test_kl():
 
 
 def test_chunked_head_is_exact_and_backward_keeps_no_logits(monkeypatch):
-    monkeypatch.setattr(losses, "CHUNK", 8 * 300)
+    monkeypatch.setitem(losses.CHUNK, "cpu", 8 * 300)
     torch.manual_seed(0)
     states, head = torch.randn(50, 4, requires_grad=True), torch.randn(4, 300, requires_grad=True)
     targets, kept = torch.randint(300, (50,)), []
