@@ -1,24 +1,26 @@
 """The papers' claims, tried at small scale on the generated world. docs/results.md has the outcomes.
 
-    python -m experiments.claims pools|sparsity|discount|agents|transfer|swap        (JOBS=2 runs two at a time)
+    python -m experiments.claims default|pools|sparsity|discount|agents|transfer|swap
 
 The protocol is the constants below. Every run uses the project's own scripts and lies in runs/claims, so an
-interrupted experiment carries on. Each prints its tables and draws docs/img/NAME.svg.
+interrupted experiment carries on. JOBS (2) run at a time. Each prints its tables and draws docs/img/NAME.svg.
 """
 
 import contextlib
 import importlib
 import io
+import itertools
 import os
+import subprocess
 import sys
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from experiments.plots import interval, plot, table
-from itersynth.episode import read_episodes
+from itersynth.episode import ROLES, read_episodes
 from itersynth.records import json_lines
 from itersynth.storage import read_json, write_lines
 from itersynth.world import World
@@ -61,8 +63,8 @@ def scored(arm: str, figure: str = "accuracy") -> list[float]:
     return [read_json(RUNS / arm / str(seed) / "summary.json")[figure] for seed in SEEDS]
 
 
-def seeded(arm: str, command: str) -> Runs:
-    return {f"{arm}/{seed}": f"{command.replace('SEED', str(seed))} --seed {seed}" for seed in SEEDS}
+def seeded(arm: str, command: str, seeds: Iterable[int] = SEEDS) -> Runs:
+    return {f"{arm}/{seed}": f"{command.replace('SEED', str(seed))} --seed {seed}" for seed in seeds}
 
 
 def minus(a: Iterable[float], b: Iterable[float]) -> list[float]:
@@ -102,20 +104,50 @@ def episodes_needed(name: str) -> float | None:
     return None
 
 
-def pools() -> None:
-    rates = trained_arms(ALGORITHMS)
-    # SFT continued: on the teacher's episodes for the RL questions, for as long as rdpo's rollouts and updates took.
-    seconds = fmean(
-        sum(row.get("seconds_rollout", 0) + row.get("seconds_update", 0) for row in metrics(f"rdpo/{seed}"))
-        for seed in SEEDS
-    )
+def continue_sft(arm: str, like: list[str], seeds: Iterable[int], questions: int) -> tuple[int, float]:
+    """More SFT, on the teacher's episodes for the RL questions, for as long as the runs `like` spent training."""
+    phases = ("seconds_rollout", "seconds_update")
+    seconds = fmean(sum(row.get(phase, 0) for row in metrics(name) for phase in phases) for name in like)
     run({"teacher": "rollout --model teacher --prompts brief --results 3"})
     sft = f"train_sft --data {RUNS / 'teacher'} --save-every 0"
     run({"sft-timing": f"{sft} --steps 20"})
-    steps = round(seconds / fmean(row["seconds_update"] for row in metrics("sft-timing")))
-    run(seeded("sft", f"{sft} --steps {steps}"))
-    run(seeded("sft-eval", f"eval --model {RUNS}/sft/SEED/final --limit {TEST_QUESTIONS}"))
+    steps = round(seconds / median(row["seconds_update"] for row in metrics("sft-timing")))
+    run(seeded(arm, f"{sft} --steps {steps}", seeds))
+    run(seeded(f"{arm}-eval", f"eval --model {RUNS}/{arm}/SEED/final --limit {questions}", seeds))
+    return steps, seconds
 
+
+def default() -> None:
+    """The job with no flags, on one rank and on two."""
+    rows = []
+    for ranks, seed in itertools.product((1, 2), range(3)):
+        if not (RUNS / (name := f"default/{ranks}-{seed}") / "final").exists():
+            job = f"--standalone --nproc-per-node {ranks} train_rdpo.py --seed {seed} --out {RUNS / name}"
+            subprocess.run([sys.executable, "-m", "torch.distributed.run", *job.split()], check=True)
+        log = metrics(name)
+        before, after = log[0], log[-1]
+        rubrics = [[fmean(row[f"rubric_{r}_mean"] for row in part) for part in (log[1:6], log[-5:])] for r in ROLES[:2]]
+        rows.append(
+            [str(ranks), str(seed), f"{before['eval_accuracy']:.1%} → {after['eval_accuracy']:.1%}"]
+            + [f"{before['eval_malformed_turns']} → {after['eval_malformed_turns']}"]
+            + [f"{first:.2f} → {last:.2f}" for first, last in rubrics]
+        )
+    table(["Ranks", "Seed", "Held-out accuracy", "Malformed turns", "Planner's rubric", "Synthesizer's rubric"], rows)
+    names = [f"default/2-{seed}" for seed in range(3)]
+    steps, seconds = continue_sft("default/sft", names, [0], 500)
+    accuracy = read_json(RUNS / "default/sft-eval/0/summary.json")["accuracy"]
+    print(f"SFT continued for {seconds:.0f} s ({steps} steps): {accuracy:.1%}")
+    figures = {"held-out, T = 0.6": "eval_accuracy", "training batch, T = 1": "accuracy"}
+    curves = {
+        label: [[(row["step"], row[f]) for row in metrics(n) if f in row and row["step"] % 5 == 0] for n in names]
+        for label, f in figures.items()
+    }
+    plot("default", "step", {"accuracy": curves})
+
+
+def pools() -> None:
+    rates = trained_arms(ALGORITHMS)
+    steps, seconds = continue_sft("sft", [f"rdpo/{seed}" for seed in SEEDS], SEEDS, TEST_QUESTIONS)
     cold = [curve(f"rdpo/{seed}")[0][1] for seed in SEEDS]
     rows = [["SFT alone", "", interval(cold), "", ""]]
     rows += [[f"SFT continued, {steps} steps in {seconds:.0f} s", "", interval(scored("sft-eval")), "", ""]]
@@ -252,7 +284,7 @@ def swap() -> None:
 
 
 if __name__ == "__main__":
-    experiments = {f.__name__: f for f in (pools, sparsity, discount, agents, transfer, swap)}
+    experiments = {f.__name__: f for f in (default, pools, sparsity, discount, agents, transfer, swap)}
     if not sys.argv[1:] or set(sys.argv[1:]) - experiments.keys():
         sys.exit(__doc__)
     for chosen in sys.argv[1:]:
