@@ -176,7 +176,9 @@ class Lockstep:
         turn.prompt_ids = self.chat.prompt(turn.messages)
         self.waiting.append((turn, max_tokens))
         await asyncio.sleep(0)  # the other episodes join
-        waiting, self.waiting = sorted(self.waiting, key=lambda item: len(item[0].prompt_ids)), []
+        waiting = []
+        if not turn.response_ids:  # the first to wake generates for all
+            waiting, self.waiting = sorted(self.waiting, key=lambda item: len(item[0].prompt_ids)), []
         for i in range(0, len(waiting), self.size):
             batch = [turn for turn, _ in waiting[i : i + self.size]]
             inputs = _padded([turn.prompt_ids for turn in batch])

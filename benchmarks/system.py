@@ -54,7 +54,7 @@ def search(scratch: Path) -> None:
 
 
 def latency(scratch: Path) -> None:
-    settings = resolve(Settings, {"limit": 2000, "in_flight": 512}, "benchmark")
+    settings = resolve(Settings, {"limit": 1200, "in_flight": 512}, "benchmark")
     jobs = [Job(question, 0, i) for i, question in enumerate(load_questions(settings, "train"))]
 
     def rate(delay: float) -> float:
