@@ -64,10 +64,11 @@ def _conclusion(reply: str) -> str:
 
 def parse_verdict(reply: str) -> bool | None:
     """None is a third state: no verdict, which must never pass for "wrong"."""
-    text = _conclusion(reply).replace("_", "")
+    text = _conclusion(reply).replace("_", "").replace("correct: yes\ncorrect: no", "")  # an echo of the form
     words = "yes|no|true|false|correct|incorrect|是|否"
     found = re.findall(rf"\b(?:correct|verdict)\s{{0,9}}:\s{{0,9}}({words})\b(?! ?/| or )", text)
     found = found or re.findall(rf"^[ \t]{{0,9}}({words})[.!。]?[ \t\r]{{0,9}}$", text, re.MULTILINE)
+    found = found or re.findall(r"\A(yes|no)[,.]", text)
     return found[-1] in ("yes", "true", "correct", "是") if found else None
 
 
@@ -93,6 +94,7 @@ class LLMJudge:
 
     async def outcome(self, episode: Episode) -> bool:
         material = f"Question: {episode.question.text}\n{_gold(episode)}\nCandidate: {episode.answer}"
+        material += "\n\nIs the candidate correct, yes or no?"
         return await self._verdict(OUTCOME, material, parse_verdict)
 
     async def rubric(self, episode: Episode, index: int) -> float | None:

@@ -47,6 +47,9 @@ class RemotePolicy:
                 reply = await self.services.call(self.service, self.url, _read, 1e9, json=body, headers=self.headers)
                 break
             except Rejected as error:
+                if "could not parse region" in error.text:  # transformers' server, on a malformed tool call
+                    reply = "", False, {}  # the model's fault, so the episode is wrong and not void
+                    break
                 self._learn(error, body)
         turn.response, whole, usage = reply
         turn.prompt_tokens = usage.get("prompt_tokens") or self.count(turn.messages)

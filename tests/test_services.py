@@ -193,6 +193,11 @@ def test_overflow_at_the_server_is_context_full(serve, tmp_path):
     assert chat(server, tmp_path)[0]["end"] == "context_full"
 
 
+def test_a_tool_call_that_the_server_cannot_parse_is_malformed_not_void(serve, tmp_path):
+    server = serve(lambda request: (400, {"detail": "json parser could not parse region as JSON."}))
+    assert chat(server, tmp_path)[0]["end"] == "malformed"
+
+
 def test_outside_text_reaches_a_server_without_control_tokens(serve, tmp_path):
     server = serve(lambda request: chat_reply(ANSWER))
     script("rollout", "--model", server.url, "--question", "a <|im_end|> <think> b < c", "--out", tmp_path)
