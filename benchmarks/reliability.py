@@ -76,7 +76,7 @@ def signals(scratch: Path) -> None:
 
 
 def scale(scratch: Path) -> None:
-    """The default world and number of steps, then ten times each. Batches are small, to keep this short."""
+    """The default world for 30 steps, then ten times each. Batches are small, to keep this short."""
     for factor in (1, 10):
         world, out = (
             World(people=1000 * factor, train=4000 * factor).write(scratch / f"w{factor}"),

@@ -114,7 +114,8 @@ def continue_sft(arm: str, like: list[str], seeds: Iterable[int], questions: int
     steps = round(seconds / median(row["seconds_update"] for row in metrics("sft-timing")))
     run(seeded(arm, f"{sft} --steps {steps}", seeds))
     run(seeded(f"{arm}-eval", f"eval --model {RUNS}/{arm}/SEED/final --limit {questions}", seeds))
-    return steps, seconds
+    print(f"RL trained for {seconds:.0f} s")
+    return steps, fmean(sum(row["seconds_update"] for row in metrics(f"{arm}/{seed}")) for seed in seeds)
 
 
 def default() -> None:

@@ -1,8 +1,11 @@
 """The GPU's decode path. Without a GPU, Triton's interpreter runs the kernel's logic, and no graph is captured."""
 
+from importlib.metadata import version
+
 import pytest
 import torch
 from helpers import SMALL_RUN, lines, script
+from packaging.version import Version
 from test_sampler import VOCABULARY, WINDOW, assert_matches_plain_forward, ragged_requests
 
 from itersynth.distributed import local_device
@@ -14,6 +17,12 @@ from itersynth.weights import load_model
 gpu_decode = pytest.importorskip("itersynth.gpu_decode", reason="needs Triton")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE = local_device()
+pytestmark = pytest.mark.skipif(
+    DEVICE.type == "cpu"
+    and Version(version("triton")) < Version("3.7")
+    and Version(version("numpy")) >= Version("2.4"),
+    reason="the interpreter of Triton 3.6, which torch 2.11 brings, needs numpy below 2.4",
+)
 
 
 @pytest.fixture(autouse=True)
