@@ -246,7 +246,7 @@ def agents() -> None:
 
 
 def transfer() -> None:
-    """From the copy drills alone, so that neither arm has seen an agent before. Half of ReAct's episodes are replaced."""
+    """Half of ReAct's episodes are replaced. Both arms start from the copy drills, and have seen no agent."""
     world, count = RUNS / "worlds/transfer", 1000
     World(seed=3, min_hops=1, max_hops=3, train=count).write(world)
     run({"blank": "itersynth.make_tiny"})
