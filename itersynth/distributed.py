@@ -85,11 +85,15 @@ class Ranks:
         return tqdm(total=total, initial=done, unit=unit, mininterval=interval, disable=hidden)
 
     def close(self) -> None:
+        """A script's last line. With several ranks it ends the process."""
         if self.size > 1:
             import torch.distributed as dist
 
             self.gather(None)
             dist.destroy_process_group()
+            # FSDP keeps gloo's threads alive, and one that wakes while Python shuts down aborts a finished job.
+            sys.stdout.flush()
+            os._exit(0)
 
 
 def local_device() -> "torch.device":

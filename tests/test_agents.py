@@ -6,6 +6,7 @@ from helpers import Scripted, call, never_done, play, write
 from itersynth.distributed import Ranks
 from itersynth.episode import Episode, Question
 from itersynth.errors import ServiceDown
+from itersynth.questions import load_questions
 from itersynth.runner import Job, Runner
 from itersynth.settings import Settings
 
@@ -118,10 +119,10 @@ def test_react_fills_its_context():
 
 
 def test_role_swap_sends_one_role_elsewhere_and_keeps_it_out_of_training():
-    runner = Runner(Settings(synthesizer_model="tiny", results=3, max_new_tokens=40), Ranks())
-    replies = Scripted([call(query=["rival of Bako of Ashford"]), ANSWER])
-    episode = runner.run(replies, [Job(Question("q", "Who is Bako of Ashford's rival?"), 0, 0)])[0]
-    assert episode.turns[1].summary.startswith("rival of") and episode.turns[1].response_ids == []
+    runner = Runner(Settings(synthesizer_model="tiny", results=3, max_new_tokens=40, temperature=0), Ranks())
+    (question,) = load_questions(Settings(limit=1), "train")
+    episode = runner.run(Scripted([call(query=[question.hops[0].query]), ANSWER]), [Job(question, 0, 0)])[0]
+    assert question.hops[0].answer in episode.turns[1].summary and episode.turns[1].response_ids == []
     assert [len(turn.messages) for turn in episode.turns] == [2, 1, 2]  # the tiny model gets the brief prompts it knows
 
 
