@@ -119,7 +119,7 @@ def test_react_fills_its_context():
 
 
 def test_role_swap_sends_one_role_elsewhere_and_keeps_it_out_of_training():
-    runner = Runner(Settings(synthesizer_model="tiny", results=3, max_new_tokens=40, temperature=0), Ranks())
+    runner = Runner(Settings(model="teacher", synthesizer_model="tiny", results=3, temperature=0), Ranks())
     (question,) = load_questions(Settings(limit=1), "train")
     episode = runner.run(Scripted([call(query=[question.hops[0].query]), ANSWER]), [Job(question, 0, 0)])[0]
     assert question.hops[0].answer in episode.turns[1].summary and episode.turns[1].response_ids == []
