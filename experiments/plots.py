@@ -7,7 +7,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-T_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # Student's t, by the number of seeds
+T_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571}  # Student's t, by the number of seeds
 
 Curves = Mapping[str, Sequence[Sequence[tuple[Any, float]]]]  # label → seed → points
 
@@ -21,6 +21,11 @@ def interval(values: Sequence[float], scale: float = 100, digits: int = 1) -> st
     if len(values) < 2:
         return "".join(f"{scale * value:.{digits}f}" for value in values) or "never"
     return f"{scale * fmean(values):.{digits}f} ± {scale * half_width(values):.{digits}f}"
+
+
+def minus(a: Sequence[float], b: Sequence[float]) -> list[float]:
+    """Differences paired by seed, which decides the order of the questions in both arms."""
+    return [x - y for x, y in zip(a, b, strict=True)]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
