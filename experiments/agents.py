@@ -21,11 +21,14 @@ def world(name: str, split: str, **settings: Any) -> str:
 
 
 def agents() -> None:
-    """Each seed's one model is taught all three agents, on the same questions, with no limit on its context."""
-    chains, limits, context, seeds = (2, 4, 6, 8), (2, 4, 8, 16), 384, SEEDS[:3]
-    taught = world("taught", "train", seed=2, people=1152, min_hops=1, max_hops=8, train=1200)
-    run({f"teacher-{a}": f"{TEACHER} --agent {a} {taught}" for a in AGENTS})
-    data = " ".join(f"{RUNS}/teacher-{a}" for a in AGENTS)
+    """For each seed, the bundled model is taught all three agents further, on the same questions, with room for all."""
+    chains, limits, context, seeds = (2, 4, 6, 8), (2, 4, 8, 16), 320, SEEDS[:3]
+    taught = {"free": world("taught", "train", seed=2, people=1152, min_hops=1, max_hops=8, train=1000)}
+    for n in chains:  # so that it also learns to answer when it is told to
+        taught[f"forced-{n}"] = world(f"forced-{n}", "train", seed=4, min_hops=n, max_hops=n, train=50)
+        taught[f"forced-{n}"] += f" --max-rounds {n}"
+    run(teachers := {f"teachers/{a}-{k}": f"{TEACHER} --agent {a} {taught[k]}" for a in AGENTS for k in taught})
+    data = " ".join(f"{RUNS}/{name}" for name in teachers)
     run(seeded({"all-agents": f"{SFT} --data {data} --lr 2e-3 --steps 300"}, seeds))
 
     asked = {n: world(f"{n}-hops", "test", min_hops=n, max_hops=n, train=0, test=100) for n in chains}
@@ -40,18 +43,18 @@ def agents() -> None:
 
     figures: dict[str, Callable[[Any], float]] = {
         "accuracy": lambda s: s["accuracy"],
-        "peak context": lambda s: s["context"],
+        "mean peak context": lambda s: s["context"],
         "tokens": lambda s: s["prompt_tokens"] + s["response_tokens"],
     }
     rows = [
         [a, str(n), *(f"{100 * fmean(figure(figures['accuracy'], a, n, r)):.0f}" for r in limits[:-1])]
         + [interval(figure(figures["accuracy"], a, n), digits=0)]
-        + [f"{fmean(figure(figures[name], a, n)):,.0f}" for name in ("peak context", "tokens")]
+        + [f"{fmean(figure(figures[name], a, n)):,.0f}" for name in ("mean peak context", "tokens")]
         + [f"{fmean(figure(lambda s: s['endings']['context_full'] / s['episodes'], a, n)):.0%}"]
         for a in arms
         for n in chains
     ]
-    table(["Agent", "Hops", *(f"{r} rounds" for r in limits), "Peak context", "Tokens", "Context full"], rows)
+    table(["Agent", "Hops", *(f"{r} rounds" for r in limits), "Mean peak context", "Tokens", "Context full"], rows)
     panels = {
         name: {a: [[(n, figure(read, a, n)[i]) for n in chains] for i in range(len(seeds))] for a in arms}
         for name, read in figures.items()
@@ -68,18 +71,22 @@ def transfer() -> None:
     teachers = {f"transfer-{a}": f"{TEACHER} --agent {a} {taught}" for a in ("react", "iterresearch")}
     run({"drilled": drills} | teachers)
     react, iterative = ([e for _, e in json_lines(RUNS / name / "episodes.jsonl")] for name in teachers)
-    mixes = {"own": react, "mixed": react[: count // 2] + iterative[count // 2 :]}
-    for name, episodes in mixes.items():
-        write_lines(RUNS / f"transfer-{name}.jsonl", episodes)
-
-    sft = f"{SFT} --model {RUNS}/drilled/final --lr 3e-3"
-    arms = {f"transfer/{m}-{n}": f"{sft} --data {RUNS}/transfer-{m}.jsonl --steps {n}" for m in mixes for n in budgets}
+    half = react[: count // 2]
+    # The last arm is the control: the ReAct episodes of "replaced", as many a step, with nothing in the others' place.
+    mixes = {"own": (react, 12), "replaced": (half + iterative[count // 2 :], 12), "dropped": (half, 6)}
+    arms = {}
+    for name, (episodes, batch) in mixes.items():
+        write_lines(data := RUNS / f"transfer-{name}.jsonl", episodes)
+        sft = f"{SFT} --model {RUNS}/drilled/final --data {data} --lr 3e-3 --batch-size {batch}"
+        arms |= {f"transfer/{name}-{steps}": f"{sft} --steps {steps}" for steps in budgets}
     run(seeded(arms))
     score(arms, "--agent react " + world("transfer-test", "test", min_hops=1, max_hops=3, train=0, test=300))
-    results = {m: [scored(f"transfer/{m}-{n}-eval") for n in budgets] for m in mixes}
-    pairs = zip(budgets, *results.values(), strict=True)
-    rows = [[str(n), interval(own), interval(mixed), interval(minus(mixed, own))] for n, own, mixed in pairs]
-    table(["Steps", "ReAct's own episodes", "Half IterResearch's", "Difference"], rows)
-    labels = {"own": "ReAct's own episodes", "mixed": "half IterResearch's"}
-    lines = {labels[m]: [list(zip(budgets, s, strict=True)) for s in zip(*results[m], strict=True)] for m in mixes}
+
+    results = {m: [scored(f"transfer/{m}-{steps}-eval") for steps in budgets] for m in mixes}
+    rows = [
+        [str(steps), *map(interval, (own, replaced, dropped, minus(replaced, own), minus(replaced, dropped)))]
+        for steps, own, replaced, dropped in zip(budgets, *results.values(), strict=True)
+    ]
+    table(["Steps", "Own", "Half replaced", "Half dropped", "Replaced − own", "Replaced − dropped"], rows)
+    lines = {m: [list(zip(budgets, seed, strict=True)) for seed in zip(*results[m], strict=True)] for m in mixes}
     plot("transfer", "SFT steps", {"ReAct's accuracy": lines})

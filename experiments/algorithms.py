@@ -1,9 +1,12 @@
 """Experiments on the RL algorithms. All start from the bundled model, and are scored on 500 held-out questions."""
 
 import itertools
+import random
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from statistics import fmean, median, pstdev
 
 from experiments.plots import interval, minus, plot, table
@@ -58,7 +61,7 @@ def episodes_needed(curve: Sequence[tuple[int, float]]) -> float | None:
 
 
 def continue_sft(arm: str, like: Sequence[str], seeds: Sequence[int]) -> tuple[int, float]:
-    """More SFT, on the teacher's episodes for the RL questions, for as long as the runs `like` spent training."""
+    """More SFT, on the teacher's episodes for RL's training set, for as long as the runs `like` spent training."""
     phases = ("seconds_rollout", "seconds_update")
     seconds = fmean(sum(row.get(phase, 0) for row in metrics(name) for phase in phases) for name in like)
     run({"teacher": TEACHER})
@@ -151,15 +154,42 @@ def sparsity() -> None:
     plot("sparsity", "share of Planner turns with a rubric score", {"held-out accuracy": lines})
 
 
+def wasteful_start() -> Path:
+    """The bundled model, taught to waste rounds: a third of the time it ignores its results and searches again."""
+    run({"teacher-researcher": f"{TEACHER} --agent iterresearch --limit 1000"})
+    episodes, rng = list(read_episodes(RUNS / "teacher-researcher/episodes.jsonl")), random.Random(0)
+    for episode in episodes:
+        # Saying the last reply again leads back to the same prompt.
+        again = [replace(last, messages=turn.messages) for last, turn in itertools.pairwise(episode.turns)]
+        episode.turns += [turn for turn in again if rng.random() < 0.5]
+    write_lines(RUNS / "wasteful.jsonl", (episode.to_record() for episode in episodes))
+    run({"wasteful": f"train_sft --data {RUNS}/wasteful.jsonl --steps 150 --save-every 0"})
+    return RUNS / "wasteful/final"
+
+
+def spare_rounds(arm: str) -> list[float]:
+    """Rounds beyond a search a hop and the answer. Only correct episodes count, so giving up saves nothing."""
+    runs = [read_episodes(RUNS / arm / str(seed) / "episodes.jsonl") for seed in SEEDS]
+    return [fmean(e.rounds - e.question.text.count("'s") - 1 for e in episodes if e.correct) for episodes in runs]
+
+
 def discount() -> None:
-    """IterResearch's agent, at the middle rate, untuned for both."""
-    both, figures = ("gspo", "eapo"), {"held-out accuracy": "eval_accuracy", "rounds": "eval_rounds"}
-    run(seeded({a: f"{RL} --eval-every 10 --agent iterresearch --algorithm {a} --lr {RATES[1]}" for a in both}))
-    results = {"SFT alone": [first("gspo", figure) for figure in figures.values()]}
-    results |= {f"`{a}`": [final(a, figure) for figure in figures.values()] for a in both}
-    results["Difference"] = [minus(e, g) for e, g in zip(results["`eapo`"], results["`gspo`"], strict=True)]
-    table(["", "Accuracy, %", "Rounds"], [[name, interval(a), interval(r, 1, 2)] for name, (a, r) in results.items()])
-    plot("discount", "training episodes", {label: {a: curves(a, f) for a in both} for label, f in figures.items()})
+    """IterResearch's agent, at one untuned rate. The bundled model has accuracy to gain; the other, rounds to save."""
+    both, starts = ("gspo", "eapo"), {"bundled": "tiny", "wasteful": wasteful_start()}
+    agent, rows, panels = "--agent iterresearch --max-rounds 16", [], {}
+    for start, model in starts.items():
+        train = f"{RL} --eval-limit 0 --model {model} {agent} --lr {RATES[1]}"
+        run(seeded(arms := {f"discount/{start}-{a}": f"{train} --algorithm {a}" for a in both}))
+        score(arms, agent)
+        run(seeded({f"discount/{start}-SFT-eval": f"eval --model {model} {agent}"}))
+        results = {a: (scored(arm := f"discount/{start}-{a}-eval"), spare_rounds(arm)) for a in ("SFT", *both)}
+        (accuracy, spare), (gspo_accuracy, gspo_spare) = results["eapo"], results["gspo"]
+        results["eapo − gspo"] = minus(accuracy, gspo_accuracy), minus(spare, gspo_spare)
+        rows += [[start, name, interval(a), interval(r, 1, 2)] for name, (a, r) in results.items()]
+        figure = "accuracy" if start == "bundled" else "rounds"
+        panels[f"{figure} in training, {start} start"] = {a: curves(f"discount/{start}-{a}", figure) for a in both}
+    table(["Start", "Training", "Accuracy, %", "Spare rounds"], rows)
+    plot("discount", "training episodes", panels)
 
 
 def swap() -> None:

@@ -19,10 +19,12 @@ TEACHER = "rollout --model teacher --prompts brief --results 3"
 
 
 def _run(name: str, command: str) -> None:
-    if not any((RUNS / name / done).exists() for done in ("final", "summary.json")):
+    done = RUNS / name / "command.txt"  # after any other command, the script resumes the run or refuses it
+    if not done.exists() or done.read_text() != command:
         sys.argv = [*command.split(), "--out", str(RUNS / name)]
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             importlib.import_module(sys.argv[0]).main()
+        done.write_text(command)
         print("finished", name, file=sys.stderr)
 
 
