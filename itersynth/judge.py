@@ -8,6 +8,7 @@ from typing import Protocol
 
 from itersynth.episode import Episode, Turn
 from itersynth.matching import exact_match, mentions, normalise, shows, specifics
+from itersynth.parsing import split_thinking
 
 
 class Judge(Protocol):
@@ -36,20 +37,25 @@ def action_checks(episode: Episode, turn: Turn, earlier: list[Turn]) -> list[flo
     if turn.action.name == "answer":
         return [not missing] if hops else []  # no answer before the chain is closed
     is_new = not _requests(turn) & {request for other in earlier for request in _requests(other)}
-    reaches_next_fact = bool(missing) and shows(turn.observation, missing[0])
-    # One check, not two: if a new but useless query scored above an early answer, a lost Planner would never stop.
-    return [is_new and (reaches_next_fact or not hops)]
+    if not is_new or not turn.observation:  # a repeat, or a call after being told to answer
+        return [False]
+    # Being new earns nothing: if any new query scored above an answer, the Planner would learn never to stop.
+    return [bool(missing) and shows(turn.observation, missing[0])] if hops else []
 
 
 def summary_checks(episode: Episode, turn: Turn, earlier: list[Turn]) -> list[float]:
     assert turn.summary
     checks: list[float] = []
-    # It keeps every gold fact seen so far.
-    if seen := [hop for hop in episode.question.hops if any(shows(other.observation, hop) for other in earlier)]:
+    # It keeps every gold fact seen so far. One that was trimmed from the results was never seen.
+    found = [hop for hop in episode.question.hops if any(shows(other.observation, hop) for other in earlier)]
+    if seen := [hop for hop in found if any(mentions(t.messages[-1].content, hop.answer) for t in [turn, *earlier])]:
         checks.append(all(mentions(turn.summary, hop.answer) for hop in seen))
-    # Its names and numbers come from its input: the question, the old summary, the action or the results.
+    # Its names and numbers come from the question, the old summary, the action or the results: not from a Planner's
+    # thinking, which may have made them up.
+    thinking = split_thinking(earlier[-1].response)[0] if earlier else ""
+    evidence = turn.messages[-1].content.replace(thinking, "", 1)
     if claims := specifics(turn.summary):
-        checks.append(fmean(mentions(turn.messages[-1].content, claim) for claim in claims))
+        checks.append(fmean(mentions(evidence, claim) for claim in claims))
     return checks
 
 
@@ -58,4 +64,5 @@ def _requests(turn: Turn) -> set[tuple[str, str]]:
     if not turn.action:
         return set()
     first = next(iter(turn.action.arguments.values()), "")
-    return {(turn.action.name, normalise(item)) for item in (first if isinstance(first, list) else [first])}
+    items = map(normalise, first) if isinstance(first, list) else [first]  # in a program, punctuation counts
+    return {(turn.action.name, item) for item in items}

@@ -33,10 +33,9 @@ def mentions(text: str, phrase: str) -> bool:
 
 
 def shows(results: str, hop: Hop) -> bool:
-    """Whether one result (they come a line each) holds both the hop's document title and its answer."""
-    return any(
-        mentions(line, hop.answer) and (not hop.title or mentions(line, hop.title)) for line in results.split("\n")
-    )
+    """Whether one result holds both the hop's document title and its answer."""
+    hits = (line for line in results.split("\n") if line.startswith("- "))  # other lines echo the model's own words
+    return any(mentions(hit, hop.answer) and (not hop.title or mentions(hit, hop.title)) for hit in hits)
 
 
 def specifics(text: str) -> list[str]:

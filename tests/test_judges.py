@@ -1,5 +1,6 @@
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from helpers import call, chat_reply, play
@@ -51,7 +52,11 @@ CHAIN = Question("q", "?", ("Cy",), (Hop("boss of Al", "Bo", "Al"), Hop("boss of
 
 
 def searched(query, results):
-    return Turn("planner", [], action=Action("search", {"query": [query]}), observation=results)
+    return Turn("planner", [Message("user", "?")], action=Action("search", {"query": [query]}), observation=results)
+
+
+def ran(code):
+    return Turn("planner", [], action=Action("python", {"code": code}), observation="5")
 
 
 def summarised(summary, prompt):
@@ -72,12 +77,30 @@ ANSWERED = Turn("planner", [], action=Action("answer", {"text": "Cy"}))
         ([FIRST, SECOND, ANSWERED], 1),
         ([FIRST, SECOND, searched("more", "- Cy: the boss is Di")], -1),  # going on is no better than stopping early
         ([FIRST, SECOND, summarised("we have Bo and Cy", "Bo Cy")], 1),
+        ([searched("Al Bo", "For 'Al Bo':\nNo results.")], -1),  # the echo of a guess is no result
         ([FIRST, SECOND, summarised("we have Cy", "Bo Cy")], 0),  # drops a gold fact
+        ([FIRST, SECOND, summarised("we have Bo", "Bo […]")], 1),  # Cy was trimmed from its results
         ([FIRST, summarised("we have Bo and Zed", "Bo")], 0.5),  # half of its names are made up: (1 + 0.5) − 1
+        ([replace(FIRST, response="<think>Or Zed</think>"), summarised("we have Bo and Zed", "Or Zed. Bo")], 0.5),
     ],
 )
 def test_rule_rubric(turns, score):
     assert asyncio.run(RuleJudge().rubric(Episode(CHAIN, turns=turns), len(turns) - 1)) == score
+
+
+@pytest.mark.parametrize(
+    ("turns", "score"),
+    [
+        ([FIRST, ANSWERED], 0),
+        ([FIRST, SECOND], 0),  # no better than answering
+        ([FIRST, FIRST], -1),
+        ([FIRST, searched("more", "")], -1),  # past the round limit, so never run
+        ([ran("print(2+3)"), ran("print(2*3)")], 0),
+        ([ran("print(2+3)"), ran("print(2+3)")], -1),
+    ],
+)
+def test_rule_rubric_without_gold_hops(turns, score):
+    assert asyncio.run(RuleJudge().rubric(Episode(CHAIN._replace(hops=()), turns=turns), len(turns) - 1)) == score
 
 
 @pytest.mark.parametrize(
