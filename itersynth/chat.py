@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from itersynth.episode import Message
 from itersynth.errors import UserError
+from itersynth.parsing import split_thinking
 from itersynth.storage import read_json
 
 
@@ -49,8 +50,9 @@ class Chat:
 
     def response(self, text: str) -> list[int]:
         """Someone else's reply as the ids to train on, the stop token included."""
-        if self.opening == "<think>\n":
-            text = text.removeprefix("<think>").lstrip("\n")
+        if self.opening == "<think>\n":  # the prompt opens the thinking, so even a reply with none must close it
+            thinking, rest = split_thinking(text)
+            text = f"{thinking}\n</think>\n\n{rest}"
         return [*self.encode(text), self.end]
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -51,6 +51,11 @@ def test_thinking_on_and_off(tmp_path, template, thinking, opening):
     assert chat.decode(chat.response(reply)) == reply
 
 
+def test_a_model_that_always_thinks_is_taught_to_close_an_empty_thought(tmp_path):
+    chat = qwen_like(tmp_path, ALWAYS)
+    assert chat.decode(chat.response("<answer>A</answer>")) == "<think>\n\n</think>\n\n<answer>A</answer>"
+
+
 def test_both_stop_tokens_are_known():
     chat = Chat(TINY)
     assert {spelled(chat, [i]) for i in chat.stops} == {"<|im_end|>", "<|endoftext|>"}
