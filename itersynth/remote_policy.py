@@ -14,6 +14,7 @@ from itersynth.services import Rejected, Services
 OVERFLOW = re.compile(r"context.(length|size|window)|maximum.{0,20}length|too long|too many tokens", re.IGNORECASE)
 # The server tokenizes for itself, so a zero-width space is all that keeps these from becoming control tokens.
 CONTROL = re.compile(r"<(?=[|｜]|/?(?:think|tool_call|tool_response)>)")
+MIN_REPLY = 128  # tokens; a window with less room than this is full
 OPTIONAL = ("chat_template_kwargs", "top_k", "top_p", "temperature", "seed")
 
 
@@ -50,7 +51,12 @@ class RemotePolicy:
                 if "could not parse region" in error.text:  # transformers' server, on a malformed tool call
                     reply = "", False, {}  # the model's fault, so the episode is wrong and not void
                     break
-                self._learn(error, body)
+                if not OVERFLOW.search(error.text):
+                    self._learn(error, body)
+                elif (
+                    max_tokens := max_tokens // 2
+                ) < MIN_REPLY:  # a server counts the longest reply against its window
+                    raise ContextFull from None
         turn.response, whole, usage = reply
         turn.prompt_tokens = usage.get("prompt_tokens") or self.count(turn.messages)
         turn.response_tokens = usage.get("completion_tokens") or self.count([Message("assistant", turn.response)])
@@ -60,8 +66,6 @@ class RemotePolicy:
 
     def _learn(self, error: Rejected, body: dict[str, Any]) -> None:
         """Servers differ in the fields they take, and name the one they refuse. Any other refusal is raised."""
-        if OVERFLOW.search(error.text):
-            raise ContextFull from None
         if error.status == 404:
             raise UserError(f"{error}; check the base URL, which usually ends in /v1, and the model's name") from None
         named = [name for name in OPTIONAL if name in body and re.search(rf"\b{name}\b", error.text)]

@@ -193,6 +193,12 @@ def test_overflow_at_the_server_is_context_full(serve, tmp_path):
     assert chat(server, tmp_path)[0]["end"] == "context_full"
 
 
+def test_a_small_window_shortens_the_reply_and_is_not_full(serve, tmp_path):
+    full = 400, {"error": "this model's maximum context length is 2048 tokens"}
+    server = serve(lambda request: full if request.json["max_tokens"] > 1500 else chat_reply(ANSWER))
+    assert chat(server, tmp_path)[0]["answer"] == "Ada" and server.requests[-1].json["max_tokens"] == 1024
+
+
 def test_a_tool_call_that_the_server_cannot_parse_is_malformed_not_void(serve, tmp_path):
     server = serve(lambda request: (400, {"detail": "json parser could not parse region as JSON."}))
     assert chat(server, tmp_path)[0]["end"] == "malformed"
