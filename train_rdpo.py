@@ -104,7 +104,8 @@ def evaluate(trainer: "Trainer", runner: Runner, settings: RDPOFlags, held_out: 
     """The same questions, sampling settings and seeds each time, which are also eval.py's."""
     sampling = replace(settings, temperature=settings.eval_temperature, top_k=Settings.top_k, top_p=Settings.top_p)
     jobs = [Job(question, 0, seed_from(settings.seed, question.id, 0)) for question in held_out]
-    return rollout_metrics(roll_out(trainer, runner, jobs, replace(sampling, resample_malformed=2), False), "eval_")
+    episodes = roll_out(trainer, runner, jobs, replace(sampling, resample_malformed=2), rubric=False)
+    return {f"eval_{name}": value for name, value in (rollout_metrics(episodes) | runner.take_cost()).items()}
 
 
 def learn(trainer: "Trainer", episodes: list[Episode], settings: RDPOFlags, step: int) -> dict[str, Any]:

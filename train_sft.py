@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from itersynth.distributed import Ranks
 from itersynth.episode import Episode, read_episodes
@@ -55,6 +56,22 @@ def episode_files(settings: SFTFlags) -> list[Path]:
     return [path / "episodes.jsonl" if path.is_dir() else path for path in map(Path, settings.data)]
 
 
+def as_taught(episodes: list[Episode], given: dict[str, Any]) -> dict[str, Any]:
+    """What the model will remember, so that later prompts match these. In mixed data a flag picks, else the first."""
+    thinks = any(split_thinking(turn.response)[0] for episode in episodes for turn in episode.turns)
+    if given.get("thinking", thinks) != thinks:
+        raise UserError(
+            f"the episodes have {'' if thinks else 'no '}thinking; drop --{'no-' if thinks else ''}thinking"
+        )
+    taught: dict[str, Any] = {"thinking": thinks}
+    for name in ("agent", "prompts"):
+        found = list(dict.fromkeys(getattr(episode, name) for episode in episodes))
+        taught[name] = given.get(name, found[0])
+        if taught[name] not in found:
+            raise UserError(f"--{name} {given[name]} does not fit the episodes, which have {', '.join(found)}")
+    return taught
+
+
 def main() -> None:
     given = parse_flags(SFTFlags, __doc__)
     settings, ranks = resolve(SFTFlags, given, "train_sft"), Ranks()
@@ -63,13 +80,7 @@ def main() -> None:
     ranks.print(describe(counts))
     if not episodes:
         raise UserError("no episode passed the filter: SFT needs episodes that were judged correct")
-    # The model will remember how it was taught, so that later prompts match these.
-    thinks = any(split_thinking(turn.response)[0] for episode in episodes for turn in episode.turns)
-    taught = {"agent": episodes[0].agent, "prompts": episodes[0].prompts, "thinking": thinks}
-    for name, value in taught.items():
-        if given.get(name, value) != value:
-            raise UserError(f"--{name} {given[name]} does not fit the episodes, which have {value}")
-    settings = replace(settings, agent=episodes[0].agent, prompts=episodes[0].prompts, thinking=thinks)
+    settings = replace(settings, **as_taught(episodes, given))
 
     # torch takes seconds to import, so it waits until the flags and files have proved good.
     from itersynth import checkpoint
@@ -102,7 +113,7 @@ def main() -> None:
                 checkpoint.save(trainer, step)
         progress.close()
         if counts["overlong"]:
-            ranks.print(f"Left out {counts['overlong']} turns that were longer than {window} tokens")
+            ranks.print(f"Left out {counts['overlong']} samples, over all epochs, for being over {window} tokens")
         ranks.print(f"Wrote {checkpoint.export_final(trainer)}")
     ranks.close()
 

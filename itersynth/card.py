@@ -26,6 +26,8 @@ def locate(model: str) -> Path:
     """The folder of `tiny`, of a path, or of a hub name, which is downloaded once."""
     if model == "tiny":
         return TINY
+    if Path(model, "final").is_dir() and not Path(model, "config.json").exists():
+        raise UserError(f"{model} is a run's folder; its model is {Path(model, 'final')}")
     if Path(model).is_dir():
         return Path(model)
     if model.count("/") != 1 or model.startswith((".", "/")) or Path(model).parent.is_dir():
@@ -41,6 +43,10 @@ def read_card(folder: Path) -> dict[str, Any]:
     card = read_json(folder / CARD) if (folder / CARD).exists() else {}
     check_format(card, folder / CARD)
     return card
+
+
+def card_of(model: str) -> dict[str, Any]:
+    return {} if is_server(model) or model == "teacher" else read_card(locate(model))
 
 
 def model_digest(model: str) -> str:

@@ -19,7 +19,7 @@ from itersynth.settings import CollectFlags
 from itersynth.storage import FORMAT, append_line, atomic, digest, drop_torn_line, read_json, seed_from, write_json
 from itersynth.workspace import claim
 
-OUTAGE = 32  # void episodes in a row
+MAX_FAILED_IN_A_ROW = 32
 
 
 def collect(
@@ -34,20 +34,24 @@ def collect(
         path, lock = out / "episodes.jsonl", FileLock(out / ".episodes.lock")
         samples = range(settings.group_size)
         jobs = {(q.id, i): Job(q, i, seed_from(settings.seed, q.id, i)) for q in questions for i in samples}
-        done = ranks.first(lambda: _tidy(path, list(jobs), keep_failed=False) if path.exists() else set())
-        mine = ranks.share([job for key, job in jobs.items() if key not in done])
-        if done:
-            ranks.print(f"{len(done)} of {len(jobs)} episodes are already done")
+        ends = ranks.first(lambda: _tidy(path, list(jobs)) if path.exists() else {})
+        # Second tries come last, and prove no outage: a server may refuse some questions for ever.
+        untried, failed = ([job for key, job in jobs.items() if ends.get(key) == end] for end in (None, "failed"))
+        mine = [*ranks.share(untried), *ranks.share(failed)]
+        if done := len(ends) - len(failed):
+            ranks.print(f"{done} of {len(jobs)} episodes are already done")
 
         progress = ranks.progress(len(mine), "episode", hidden=bool(on_turn))
-        errors: list[str] = []  # since the last episode that worked
+        failed_in_a_row = 0
 
         def store(episode: Episode) -> None:
+            nonlocal failed_in_a_row
             with lock:
                 append_line(path, episode.to_record(settings.keep_tokens))
             progress.update()
-            errors[:] = [*errors, episode.error] if episode.error else []
-            if len(errors) == OUTAGE:
+            if (episode.question.id, episode.sample) not in ends:
+                failed_in_a_row = failed_in_a_row + 1 if episode.end == "failed" else 0
+            if failed_in_a_row == MAX_FAILED_IN_A_ROW:
                 raise Outage(f"{episode.error}. What is finished is saved; run the same command to go on")
 
         ranks.together(lambda: runner.run(policy, mine, on_turn=on_turn or (lambda turn: None), on_episode=store))
@@ -55,7 +59,7 @@ def collect(
         cost = runner.take_cost()
 
         def finish() -> dict[str, Any]:
-            _tidy(path, list(jobs), keep_failed=True)
+            _tidy(path, list(jobs))
             judge = "rule (exact match)" if settings.judge == "rule" else settings.judge_api_model or settings.judge
             summary: dict[str, Any] = {"format": FORMAT} | summarise(read_episodes(path))
             summary |= {"agent": settings.agent, "model": settings.api_model or settings.model, "judge": judge}
@@ -71,21 +75,20 @@ def collect(
         return ranks.first(finish)
 
 
-def _tidy(path: Path, order: list[tuple[str, int]], keep_failed: bool) -> set[tuple[str, int]]:
-    """Put the file in the order of the questions, without a torn last line. Return what it then holds."""
+def _tidy(path: Path, order: list[tuple[str, int]]) -> dict[tuple[str, int], str]:
+    """Keep each episode's last whole line, in the order of the questions. Return how each one ended."""
     drop_torn_line(path)
     with path.open("rb") as file:
         starts = [file.tell() - len(line) for line in iter(file.readline, b"")]
-        found = {
-            (record["question_id"], record["sample"]): starts[row - 1]
-            for row, record in json_lines(path, limit=None)
-            if keep_failed or record["end"] != "failed"
-        }
+        start_of, ends = {}, {}
+        for row, record in json_lines(path, limit=None):
+            key = record["question_id"], record["sample"]
+            start_of[key], ends[key] = starts[row - 1], record["end"]
         with atomic(path) as scratch, scratch.open("wb") as tidy:
-            for key in filter(found.__contains__, order):
-                file.seek(found[key])
+            for key in filter(ends.__contains__, order):
+                file.seek(start_of[key])
                 tidy.write(file.readline())
-    return set(found)
+    return ends
 
 
 def describe(summary: dict[str, Any]) -> str:

@@ -71,7 +71,7 @@ def summarise(episodes: Iterable[Episode]) -> dict[str, Any]:
     }
 
 
-def rollout_metrics(episodes: Sequence[Episode], prefix: str = "") -> dict[str, Any]:
+def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     """The figures for one line of metrics.jsonl."""
     summary = summarise(episodes)
     row = {name: summary.get(name) for name in ("accuracy", "questions", "rounds", "response_tokens")}
@@ -84,7 +84,7 @@ def rollout_metrics(episodes: Sequence[Episode], prefix: str = "") -> dict[str, 
                 values[f"{name}_{turn.role}"].append(value)
     for name, found in values.items():
         row |= {f"{name}_mean": fmean(found), f"{name}_std": pstdev(found)}
-    return {prefix + name: value for name, value in row.items()}
+    return row
 
 
 class Log:

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import random
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,18 @@ ANSWER_COLUMNS = ("answer", "answers", "final_answer", "golden_answers", "answer
 
 def load_questions(settings: Settings, split: str, need_answers: bool = True) -> list[Question]:
     """The first --limit of --data or, without it, of the generated world's train or test split."""
+    if not settings.data and settings.search in ("serper", "searxng"):
+        raise UserError(f"--search {settings.search} needs --data: the generated world's people are not on the web")
     path = Path(settings.data) if settings.data else world_file(Path(settings.cache_dir), split)
     return read_questions(path, need_answers)[: settings.limit or None]
 
 
 def read_questions(path: Path, need_answers: bool = True) -> list[Question]:
     questions: dict[str, Question] = {}
+    with_image = 0
     for row, record in read_records(path, QUESTION_COLUMNS):
         if as_text(record.get("image")):  # HLE: the papers use the text-only part
+            with_image += 1
             continue
         try:
             question = _question(_decrypted(record), default_id=str(len(questions) + 1))
@@ -41,6 +46,8 @@ def read_questions(path: Path, need_answers: bool = True) -> list[Question]:
         while question.id in questions:
             question = question._replace(id=f"{question.id}#{len(questions) + 1}")
         questions[question.id] = question
+    if with_image:
+        print(f"{path}: skipped {with_image} questions that have an image", file=sys.stderr)
     if not questions:
         raise UserError(f"{path}: holds no questions")
     return list(questions.values())

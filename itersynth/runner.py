@@ -48,6 +48,9 @@ class Runner:
         cache_dir = Path(s.cache_dir).expanduser()
         cache = Cache(cache_dir / "replies", s.cache, self.services.counts)
         self.contents: dict[str, str] = {}  # fingerprints, so that a resumed run notices changed files
+        for name in ("planner_model", "synthesizer_model", "extractor_model", "judge"):
+            if getattr(s, name) not in ("", "rule"):
+                self.contents[name] = model_digest(getattr(s, name))
 
         source: Index | Web
         if s.search == "local":

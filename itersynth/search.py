@@ -53,7 +53,7 @@ def segment(text: str, singles: bool = False) -> str:
 
 
 def query_words(text: str) -> list[str]:
-    return list(dict.fromkeys(re.findall(r"[^\W_]+", segment(text).lower())))
+    return list(dict.fromkeys(re.findall(r"[^\W_]+", segment(text).lower())))[:MAX_TERMS]
 
 
 def split_contents(contents: str) -> Passage:
@@ -108,7 +108,7 @@ class Index:
 
     def _search(self, query: str, count: int) -> list[Passage]:
         # Each word goes in quotes, so that nothing in a query is FTS5 syntax.
-        words = query_words(query)[:MAX_TERMS]
+        words = query_words(query)
         terms = sorted(filter(self.frequency, (f'"{word}"' for word in words)), key=self.frequency)
         if not terms:
             return []

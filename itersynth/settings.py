@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from itersynth.card import CARD, is_server, locate, read_card
+from itersynth.card import CARD, card_of, is_server, locate
 from itersynth.errors import UserError
 from itersynth.flags import dashed, flag
 
@@ -133,9 +133,14 @@ def resolve(kind: type[S], given: dict[str, Any], script: str) -> S:
     model = given.get("model", "tiny")
     if issubclass(kind, TrainFlags) and (is_server(model) or model == "teacher"):
         raise UserError(f"--model {model} can't be trained: give a checkpoint folder or a hub name")
-    card = {} if is_server(model) or model == "teacher" else read_card(locate(model))
+    card = card_of(model)
     names = {field.name for field in dataclasses.fields(kind)}
     if unknown := card.get(script, {}).keys() - names:
         raise UserError(f"{locate(model) / CARD}: {script} has no setting {min(unknown)}")
     shared = {name: value for name, value in card.get("all", {}).items() if name in names}
+    # A card's limits on length suit its own model. With another in a role, they hold only if both cards agree.
+    for other in {given.get("planner_model", ""), given.get("synthesizer_model", "")} - {"", "teacher"}:
+        for name in ("max_context", "max_new_tokens", "kv_cache_gb"):
+            if shared.get(name) != card_of(other).get("all", {}).get(name):
+                shared.pop(name, None)
     return kind(**{"out": f"runs/{script}"} | shared | card.get(script, {}) | given)

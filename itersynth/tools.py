@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from itersynth.cache import Cache
+from itersynth.card import model_digest
 from itersynth.episode import Action
 from itersynth.errors import ContextFull, ServiceDown, UserError
 from itersynth.parsing import split_thinking
@@ -43,6 +44,7 @@ class Tools:
     ) -> None:
         """With `overlap`, local search runs beside decoding. Without it, episodes keep a fixed order."""
         self.settings, self.source, self.cache, self.extractor = settings, source, cache, extractor
+        self.extractor_name = extractor and (model_digest(settings.extractor_model), settings.extractor_api_model)
         self.thread = ThreadPoolExecutor(1) if overlap else None
         self.sandboxes = asyncio.Semaphore(4)
         lacking = {"local": {"scholar"}, "retriever": {"scholar", "visit"}}.get(settings.search, set())
@@ -126,8 +128,9 @@ class Tools:
                 raise ServiceDown("the page is too long for the extractor; lower --max-context") from None
             return reply or excerpt(page, goal, self.settings.page_chars)
 
-        who = self.settings.extractor_model, self.settings.extractor_api_model
-        return (await self.cache.fetch("extractor", [who, material], extract))[: self.settings.page_chars]
+        return (await self.cache.fetch("extractor", [self.extractor_name, material], extract))[
+            : self.settings.page_chars
+        ]
 
     async def _local(self, lookup: Callable[[], list[Passage]]) -> list[Passage]:
         return await asyncio.wrap_future(self.thread.submit(lookup)) if self.thread else lookup()
@@ -149,7 +152,7 @@ def excerpt(text: str, goal: str, limit: int) -> str:
     """At most about `limit` characters: the pieces that share most words with the goal, in their own order."""
     if len(text) <= limit:
         return text
-    size, wanted = min(limit, 500), query_words(goal)[:64]
+    size, wanted = min(limit, 500), query_words(goal)
     pieces = re.findall(
         rf".{{1,{size}}}(?:$|(?<=[.!?]) |(?<=[。！？]))|.{{1,{size}}}", text, re.MULTILINE
     )  # whole sentences

@@ -35,7 +35,8 @@ def claim(settings: ModelFlags, ranks: Ranks, contents: Mapping[str, str]) -> It
             raise UserError(f"another job is using {out}") from None
         prints = {**contents, "model": model_digest(settings.model)}
         now = {"format": FORMAT, "kind": type(settings).__name__, "settings": _plain(settings), "contents": prints}
-        if any((out / name).exists() for name in OUTPUTS):  # a start that produced nothing binds nobody
+        # A start that produced nothing binds nobody.
+        if any(path.is_dir() or path.stat().st_size for name in OUTPUTS for path in out.glob(name)):
             _compare(read_json(out / "settings.json"), now, settings)
         elif (out / "settings.json").exists() and "contents" not in read_json(out / "settings.json"):
             raise UserError(f"{out} already holds a settings.json that is not ours; choose another --out")
@@ -65,8 +66,8 @@ def _compare(before: dict[str, Any], now: dict[str, Any], settings: ModelFlags) 
     for field in dataclasses.fields(settings):
         name = field.name
         old, new = before["settings"].get(name, now["settings"][name]), now["settings"][name]
-        if name in now["contents"]:
-            if before["contents"].get(name) != now["contents"][name]:
+        if name in now["contents"] and name in before["contents"]:
+            if before["contents"][name] != now["contents"][name]:
                 changes.append(f"{dashed(name)} has other content" + (f" (it was {old})" if old != new else ""))
         elif old != new and not field.metadata["free"]:
             changes.append(f"{dashed(name)} was {old}, now {new}")

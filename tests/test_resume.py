@@ -16,6 +16,7 @@ from filelock import FileLock
 from helpers import ROOT, SMALL_RUN, chat_reply, launcher, lines, outcome, script, torchrun, write
 from safetensors.torch import load_file
 
+from itersynth.card import TINY
 from itersynth.checkpoint import saved_steps
 from itersynth.errors import UserError
 from itersynth.kv_cache import KVCache
@@ -121,6 +122,43 @@ def test_failed_episodes_are_run_again(serve, tmp_path):
     assert [e["end"] for e in lines(tmp_path / "episodes.jsonl")] == ["answered"] * 3 and len(server.requests) == 6
 
 
+def test_questions_that_are_always_refused_do_not_hold_up_the_rest(serve, tmp_path):
+    server = serve(lambda request: (400, {}) if "Barred" in str(request.json) else chat_reply("<answer>x</answer>"))
+    questions = [{"question": f"{'Barred' if i < 40 else 'Fine'} {i}?", "answer": "x"} for i in range(42)]
+    flags = [
+        "--model",
+        server.url,
+        "--in-flight",
+        1,
+        "--corpus",
+        world_file(CACHE, "corpus"),
+        "--out",
+        tmp_path / "out",
+    ]
+    flags += ["--data", write(tmp_path / "q.jsonl", questions)]
+    with pytest.raises(UserError, match="run the same command"):
+        script("eval", *flags)
+    script("eval", *flags)
+    assert [e["end"] for e in lines(tmp_path / "out/episodes.jsonl")] == ["failed"] * 40 + ["answered"] * 2
+
+
+def test_a_run_that_stopped_before_its_first_step_takes_other_flags(tmp_path):
+    flags = ["--limit", 2, "--batch-size", 2, "--steps", 1, "--out", tmp_path]
+    with pytest.raises(UserError, match="raise --max-context"):
+        script("train_sft", *flags, "--max-context", 16)
+    script("train_sft", *flags)
+    assert saved_steps(tmp_path) == [1]
+
+
+def test_a_second_model_may_move_but_not_change(checkpoint, tmp_path):
+    flags = ["--limit", 1, "--max-rounds", 1, "--out", tmp_path / "out", "--planner-model"]
+    script("eval", *flags, "tiny")
+    script("eval", *flags, moved := shutil.copytree(TINY, tmp_path / "moved"))
+    shutil.copytree(checkpoint, moved, dirs_exist_ok=True)
+    with pytest.raises(UserError, match="--planner-model has other content"):
+        script("eval", *flags, moved)
+
+
 def test_an_outage_stops_training_with_a_checkpoint(serve, tmp_path):
     out, down = tmp_path / "out", [True]
     scores = "".join(f"{name}: 3\n" for name in "direction constraints correction candidates support".split())
@@ -161,6 +199,14 @@ def test_an_evaluation_lost_to_an_outage_is_made_up(serve, tmp_path):
     down.clear()
     script("train_rdpo", *flags, "--out", out)
     assert [(row["step"], row["eval_questions"]) for row in lines(out / "metrics.jsonl")] == [(0, 4), (1, 4)]
+
+
+def test_every_request_is_counted_where_it_was_made(serve, tmp_path):
+    judge = serve(lambda request: chat_reply("Correct: yes"))
+    flags = ["--steps", 1, "--algorithm", "grpo", "--judge", judge.url, "--cache", "off", "--out", tmp_path]
+    script("train_rdpo", *SMALL_RUN, *flags)
+    before, after = lines(tmp_path / "metrics.jsonl")
+    assert before["eval_judge_requests"] + after["judge_requests"] + after["eval_judge_requests"] == len(judge.requests)
 
 
 def test_a_void_episode_does_not_keep_the_sampler_alive_through_the_update(serve, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from itersynth.advantages import pooled_advantages
 from itersynth.card import TINY
 from itersynth.chat import Chat
 from itersynth.errors import UserError
-from itersynth.settings import CACHE, resolve
+from itersynth.settings import CACHE, Settings, resolve
 from itersynth.storage import read_json
 from itersynth.world import world_file
 from train_rdpo import RDPOFlags
@@ -166,16 +166,49 @@ def test_held_out_questions_are_never_trained_on(tmp_path):
         ("eval.py --data missing.csv --corpus c.csv", "missing.csv: no such file"),
         ("eval.py --corpus missing.csv", "missing.csv: No such file"),
         ("rollout.py --data q.csv", "needs something to search"),
+        ("rollout.py --search serper", "--search serper needs --data"),
+        ("eval.py --model run", "its model is run/final"),
         ("eval.py --model broken", "model.safetensors is missing or corrupt"),
     ],
 )
 def test_a_mistake_gets_one_line(tmp_path, command, cause):
     shutil.copytree(TINY, tmp_path / "broken")
     (tmp_path / "broken/model.safetensors").write_bytes(b"not weights")
+    (tmp_path / "run/final").mkdir(parents=True)
     name, *flags = command.split()
     done = subprocess.run([sys.executable, ROOT / name, *flags], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and cause in done.stderr
     assert not Path(tmp_path, "runs").exists()
+
+
+def test_the_tiny_models_limits_do_not_bind_a_model_in_another_role(checkpoint):
+    def limits(**given):
+        settings = resolve(Settings, given, "eval")
+        return settings.reply_limit("planner"), settings.max_context
+
+    assert limits() == limits(planner_model="tiny") == (96, 1024)
+    assert limits(planner_model=str(checkpoint)) == (4096, 32768)
+    assert limits(planner_model=str(checkpoint), max_new_tokens=50) == (50, 32768)
+
+
+def test_sft_on_two_agents_remembers_the_one_that_is_named(tmp_path):
+    for agent in ("itersynth", "react"):
+        script("rollout", "--model", "teacher", "--agent", agent, "--limit", 1, "--out", tmp_path / agent)
+    flags = [
+        "--data",
+        tmp_path / "itersynth",
+        tmp_path / "react",
+        "--steps",
+        1,
+        "--batch-size",
+        2,
+        "--max-context",
+        2048,
+    ]
+    with pytest.raises(UserError, match="--agent iterresearch does not fit the episodes, which have itersynth, react"):
+        script("train_sft", *flags, "--agent", "iterresearch", "--out", tmp_path / "out")
+    script("train_sft", *flags, "--agent", "react", "--out", tmp_path / "out")
+    assert resolve(Settings, {"model": str(tmp_path / "out/final")}, "eval").agent == "react"
 
 
 def test_help_needs_no_torch():
