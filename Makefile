@@ -23,6 +23,7 @@ benchmark: .venv/.benchmark
 gpu: .venv/.dev .venv/.benchmark
 	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name())"
 	$(BIN)/python -m pytest -q tests/test_gpu.py tests/test_trainer.py
+	rm -rf runs/gpu
 	$(BIN)/torchrun --standalone --nproc-per-node gpu train_rdpo.py --out runs/gpu
 	$(BIN)/python -m benchmarks.gpu
 	$(BIN)/python benchmarks/run.py --json

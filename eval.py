@@ -17,13 +17,13 @@ from itersynth.distributed import Ranks
 from itersynth.errors import UserError
 from itersynth.flags import flag, parse_flags, run_script
 from itersynth.questions import load_questions
-from itersynth.settings import CollectFlags, resolve
+from itersynth.settings import EVAL_RESAMPLES, CollectFlags, resolve
 from itersynth.storage import atomic
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalFlags(CollectFlags):
-    resample_malformed: int = flag(2, "times to draw a malformed action again")
+    resample_malformed: int = flag(EVAL_RESAMPLES, "times to draw a malformed action again")
 
 
 def comparison(rows: list[tuple[str, dict[str, Any]]]) -> str:

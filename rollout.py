@@ -26,9 +26,9 @@ from itersynth.storage import write_lines
 class RolloutFlags(CollectFlags):
     question: str = flag("", "one question, in place of --data")
     select_from: float = flag(
-        0.2, "with --group-size, selected.jsonl gets questions solved this often", high=1, free=True
+        0.2, "with --group-size, the lowest success rate that selected.jsonl takes", high=1, may_change=True
     )
-    select_to: float = flag(0.6, "and no more often than this", high=1, free=True)
+    select_to: float = flag(0.6, "the highest success rate that selected.jsonl takes", high=1, may_change=True)
 
 
 def show(turn: Turn) -> None:
@@ -63,7 +63,7 @@ def main() -> None:
         questions = load_questions(settings, "train", need_answers=False)
     ranks.print(describe(collect(settings, ranks, questions, show if settings.question else None)))
     if settings.group_size > 1 and not settings.question:
-        ranks.print(ranks.first(lambda: select(settings, questions)))
+        ranks.print(ranks.on_rank_zero(lambda: select(settings, questions)))
     ranks.print(f"Wrote {Path(settings.out, 'episodes.jsonl')} and report.html")
     ranks.close()
 

@@ -6,26 +6,25 @@
 Writes metrics.jsonl, episodes/, checkpoints/, report.html and final/. The same command resumes.
 """
 
-import gc
 import random
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from itersynth.advantages import ALGORITHMS, assign_advantages, downsample
-from itersynth.distributed import Ranks
+from itersynth.distributed import Ranks, free_memory
 from itersynth.episode import Episode, Question, Turn
 from itersynth.errors import Outage, UserError
 from itersynth.flags import flag, parse_flags, run_script
 from itersynth.metrics import Log, rollout_metrics
-from itersynth.policy import Sampling
 from itersynth.questions import hold_out, load_questions, read_questions, without
 from itersynth.report import write_report
-from itersynth.runner import Job, Runner
+from itersynth.rewards import thin_planner_rubric
+from itersynth.run_folder import lock_run_folder
+from itersynth.runner import Job, Runner, question_jobs
 from itersynth.schedule import batch_indices, warm_up
-from itersynth.settings import Settings, TrainFlags, resolve
+from itersynth.settings import EVAL_RESAMPLES, Settings, TrainFlags, resolve
 from itersynth.storage import digest, seed_from, write_lines
-from itersynth.workspace import claim
 
 if TYPE_CHECKING:
     from itersynth.trainer import Trainer
@@ -34,11 +33,11 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class RDPOFlags(TrainFlags, Settings):
     algorithm: str = flag("rdpo", "a reward, a pool and a loss; see docs/method.md", choices=tuple(ALGORITHMS))
-    steps: int = flag(100, "batches to roll out and learn from", low=1, free=True)
+    steps: int = flag(100, "batches to roll out and learn from", low=1, may_change=True)
     batch_size: int = flag(16, "questions a step, over all ranks", low=1)
     group_size: int = flag(8, "episodes for each question", low=1)
     lr: float = flag(1e-6, "the learning rate, constant after the warm-up")
-    warmup_steps: int = flag(10, "over which it rises")
+    warmup_steps: int = flag(10, "steps over which the learning rate rises")
     alpha: float = flag(0.5, "α, the rubric's weight; 0.7 for rdpo-release")
     gamma: float = flag(0.995, "γ, EAPO's discount", high=1)
     kl: float = flag(0.0, "β, the weight of the KL penalty; above 0, a reference model is loaded")
@@ -46,14 +45,18 @@ class RDPOFlags(TrainFlags, Settings):
     downsample: bool = flag(False, "EAPO's adaptive downsampling: keep a multiple of the ranks' count of turns")
     planner_rubric_share: float = flag(1.0, "for experiments: other Planner turns get a rubric score of 0", high=1)
     # Top-k and top-p would make the sampler a different policy from the one that is trained.
-    temperature: float = flag(1.0, "in training", low=1e-3)
-    top_k: int = flag(0, "in training; 0 is off")
-    top_p: float = flag(1.0, "in training; 1 is off", low=1e-6, high=1)
+    temperature: float = flag(1.0, "sampling temperature in training", low=1e-3)
+    top_k: int = flag(0, "top-k in training; 0 is off")
+    top_p: float = flag(1.0, "top-p in training; 1 is off", low=1e-6, high=1)
+    # Training learns from every reply as it was drawn, so `main` refuses these.
+    repair: bool = flag(False, "")
+    resample_malformed: int = flag(0, "")
+    resample_unanswered: int = flag(0, "")
     eval_data: str = flag("", "held-out questions [a tenth of --data, or the world's own]")
     eval_limit: int = flag(500, "the most held-out questions to use; 0 is no evaluation")
-    eval_every: int = flag(20, "steps between evaluations, besides the first and last; 0 is none", free=True)
-    eval_temperature: float = flag(0.6, "evaluation otherwise samples as eval.py does")
-    cache: str = flag("on", "store tool replies and verdicts", choices=("on", "off", "replay"), free=True)
+    eval_every: int = flag(20, "steps between evaluations, besides the first and last; 0 is none", may_change=True)
+    eval_temperature: float = flag(0.6, "temperature for the held-out questions; top-k and top-p are eval.py's")
+    cache: str = flag("on", "store tool replies and verdicts", choices=("on", "off", "replay"), may_change=True)
 
 
 def split_questions(settings: RDPOFlags) -> tuple[list[Question], list[Question]]:
@@ -83,16 +86,16 @@ def roll_out(trainer: "Trainer", runner: Runner, jobs: list[Job], settings: Sett
 
     def play() -> list[Episode]:
         # This copy of the weights and its KV cache are gone again for the update.
-        sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
-        policy = LocalPolicy(trainer.snapshot(), trainer.chat, sampling, settings.max_context, settings.kv_cache_gb)
-        return runner.run(policy, trainer.ranks.share(jobs), settings, rubric)
+        s = settings
+        policy = LocalPolicy(trainer.snapshot(), trainer.chat, s.sampling, s.max_context, s.kv_cache_gb)
+        return runner.run(policy, trainer.ranks.my_slice(jobs), settings, rubric)
 
-    episodes = [episode for share in trainer.ranks.together(play) for episode in share]
+    episodes = [episode for share in trainer.ranks.on_all_ranks(play) for episode in share]
     # A few void episodes merely leave their pools. When most are void, it is an outage, and nothing to learn from.
     errors = [episode.error for episode in episodes if episode.error]
     unjudged = [turn.rubric is None for e in episodes for turn in e.turns if rubric and not turn.malformed]
-    if errors:
-        gc.collect()  # the traceback of a failure holds the policy in a cycle
+    if errors or trainer.device.type == "cuda":  # a traceback, or torch.compile, can hold the policy in a cycle
+        free_memory()
     if 2 * len(errors) > len(episodes):
         raise Outage(f"{len(errors)} of {len(episodes)} episodes failed: {errors[0]}")
     if 2 * sum(unjudged) > len(unjudged):
@@ -101,10 +104,10 @@ def roll_out(trainer: "Trainer", runner: Runner, jobs: list[Job], settings: Sett
 
 
 def evaluate(trainer: "Trainer", runner: Runner, settings: RDPOFlags, held_out: list[Question]) -> dict[str, Any]:
-    """The same questions, sampling settings and seeds each time, which are also eval.py's."""
+    """The same questions each time, with eval.py's seeds and, for the model in training, its sampling settings."""
     sampling = replace(settings, temperature=settings.eval_temperature, top_k=Settings.top_k, top_p=Settings.top_p)
-    jobs = [Job(question, 0, seed_from(settings.seed, question.id, 0)) for question in held_out]
-    episodes = roll_out(trainer, runner, jobs, replace(sampling, resample_malformed=2), rubric=False)
+    jobs = question_jobs(held_out, 1, settings.seed)
+    episodes = roll_out(trainer, runner, jobs, replace(sampling, resample_malformed=EVAL_RESAMPLES), rubric=False)
     return {f"eval_{name}": value for name, value in (rollout_metrics(episodes) | runner.take_cost()).items()}
 
 
@@ -112,11 +115,11 @@ def learn(trainer: "Trainer", episodes: list[Episode], settings: RDPOFlags, step
     """Judged episodes → rewards → advantages → samples → optimiser steps."""
     from itersynth.packing import Sample
 
-    rng = random.Random(seed_from(settings.seed, step))
-    for turn in (turn for episode in episodes for turn in episode.turns):
-        if turn.role == "planner" and turn.rubric is not None and rng.random() >= settings.planner_rubric_share:
-            turn.rubric = 0.0
-    flat_pools = assign_advantages(episodes, ALGORITHMS[settings.algorithm], settings.alpha, settings.gamma)
+    algorithm, rng = ALGORITHMS[settings.algorithm], random.Random(seed_from(settings.seed, step))
+    thin_planner_rubric(episodes, settings.planner_rubric_share, rng)
+    flat_pools = assign_advantages(episodes, algorithm, settings.alpha, settings.gamma)
+    if not algorithm.rubric and {turn.reward for episode in episodes for turn in episode.turns} == {None}:
+        raise UserError(f"{settings.algorithm} gave no turn a reward; if it reads the rubric, set rubric=True")
 
     def trainable(episode: Episode) -> list[Turn]:
         return [turn for turn in episode.turns if turn.reward is not None and turn.response_ids]
@@ -140,7 +143,8 @@ def train(settings: RDPOFlags, ranks: Ranks) -> None:
 
     algorithm = ALGORITHMS[settings.algorithm]
     trainer = Trainer(settings, ranks, algorithm.loss, settings.temperature, settings.kl)
-    with claim(settings, ranks, runner.contents | {"data": digest(questions), "eval_data": digest(held_out)}) as out:
+    fingerprints = runner.fingerprints | {"data": digest(questions), "eval_data": digest(held_out)}
+    with lock_run_folder(settings, ranks, fingerprints) as out:
         done = checkpoint.resume(trainer, settings.steps)
         log, progress = Log(out, ranks.rank, done), ranks.progress(settings.steps, "step", done)
 
@@ -148,7 +152,8 @@ def train(settings: RDPOFlags, ranks: Ranks) -> None:
             return step in (0, settings.steps) or (every > 0 and step % every == 0)
 
         def evaluate_if_due(step: int) -> None:
-            if held_out and due(step, settings.eval_every) and not ranks.first(lambda: log.has(step, "eval_accuracy")):
+            wanted = held_out and due(step, settings.eval_every)
+            if wanted and not ranks.on_rank_zero(lambda: log.has(step, "eval_accuracy")):
                 with log.timing("eval"):
                     row = evaluate(trainer, runner, settings, held_out)
                 log.amend(step, row)
@@ -171,16 +176,16 @@ def train(settings: RDPOFlags, ranks: Ranks) -> None:
                 evaluate_if_due(step)
                 if due(step, settings.save_every):
                     checkpoint.save(trainer, step)
-                    ranks.first(lambda: write_report(out))
+                    ranks.on_rank_zero(lambda: write_report(out))
         except Outage as error:
             if done:
                 checkpoint.save(trainer, done)
             raise UserError(f"{error}. Run the same command to resume at step {done + 1}") from None
 
         progress.close()
-        ranks.first(lambda: write_report(out))
+        ranks.on_rank_zero(lambda: write_report(out))
         final = checkpoint.export_final(trainer)
-        if scores := ranks.first(lambda: [row for row in log.rows() if "eval_accuracy" in row]):
+        if scores := ranks.on_rank_zero(lambda: [row for row in log.rows() if "eval_accuracy" in row]):
             before, after = scores[0], scores[-1]
             ranks.print(
                 f"Held-out accuracy on {after['eval_questions']} questions: {before['eval_accuracy']:.1%} before, "

@@ -22,25 +22,25 @@ from itersynth.flags import flag, parse_flags, run_script
 from itersynth.metrics import Log
 from itersynth.parsing import split_thinking
 from itersynth.questions import load_questions
-from itersynth.runner import Job, Runner
+from itersynth.run_folder import lock_run_folder
+from itersynth.runner import Runner, question_jobs
 from itersynth.schedule import batch_indices, cosine, warm_up
 from itersynth.settings import Settings, TrainFlags, resolve
 from itersynth.storage import digest, file_digest
-from itersynth.workspace import claim
 
 
 @dataclass(frozen=True, kw_only=True)
 class SFTFlags(TrainFlags):
     data: tuple[str, ...] = flag((), "episode files, or rollout.py's folders [the teacher on the generated world]")
     limit: int = flag(0, "use only the first episodes that pass the filter; 0 is all")
-    epochs: float = flag(3.0, "passes over the data", low=1e-6, free=True)
+    epochs: float = flag(3.0, "passes over the data", low=1e-6, may_change=True)
     steps: int = flag(
-        0, "optimiser steps, in place of --epochs; raising either stretches the rest of the cosine", free=True
+        0, "optimiser steps, in place of --epochs; raising either stretches the rest of the cosine", may_change=True
     )
     batch_size: int = flag(32, "episodes a step, over all ranks", low=1)
     lr: float = flag(1e-5, "the peak learning rate, which then falls along a cosine")
-    warmup: float = flag(0.03, "share of the steps", high=1)
-    save_every: int = flag(100, "steps between checkpoints; 0 saves at the end only", free=True)
+    warmup: float = flag(0.03, "share of the steps over which the learning rate rises", high=1)
+    save_every: int = flag(100, "steps between checkpoints; 0 saves at the end only", may_change=True)
 
 
 def teacher_episodes(settings: SFTFlags, ranks: Ranks) -> Iterator[Episode]:
@@ -49,7 +49,7 @@ def teacher_episodes(settings: SFTFlags, ranks: Ranks) -> Iterator[Episode]:
     if not settings.data:
         shared = {name: getattr(settings, name) for name in ("model", "agent", "prompts", "limit", "cache_dir")}
         world = resolve(Settings, shared, "teacher")
-        yield from Runner(world, ranks).run(None, [Job(q, 0, 0) for q in load_questions(world, "train")])
+        yield from Runner(world, ranks).run("teacher", question_jobs(load_questions(world, "train"), 1, 0))
 
 
 def episode_files(settings: SFTFlags) -> list[Path]:
@@ -91,7 +91,7 @@ def main() -> None:
     chat, window = trainer.chat, min(settings.max_context, trainer.config.max_position_embeddings)
     steps = settings.steps or math.ceil(settings.epochs * len(episodes) / settings.batch_size)
     data = digest([file_digest(path) for path in episode_files(settings)])
-    with claim(settings, ranks, {"data": data}):
+    with lock_run_folder(settings, ranks, {"data": data}):
         done = checkpoint.resume(trainer, steps)
         log = Log(Path(settings.out), ranks.rank, done)
         progress = ranks.progress(steps, "step", done)
@@ -113,7 +113,7 @@ def main() -> None:
                 checkpoint.save(trainer, step)
         progress.close()
         if counts["overlong"]:
-            ranks.print(f"Left out {counts['overlong']} samples, over all epochs, for being over {window} tokens")
+            ranks.print(f"Left out {counts['overlong']} turns, counted each epoch, longer than {window} tokens")
         ranks.print(f"Wrote {checkpoint.export_final(trainer)}")
     ranks.close()
 

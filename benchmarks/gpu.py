@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.workload import Machine, alone, attention_flops, clock, measure_machine, random_qwen3, sizes
-from itersynth.distributed import Ranks, local_device
+from itersynth.distributed import Ranks, free_memory, local_device
 from itersynth.packing import Batch, Sample
 from itersynth.policy import Sampling
 from itersynth.sampler import Request, Sampler
@@ -56,17 +56,29 @@ def backward(folder: Path, machine: Machine, length: int) -> float:
 
 
 def one_rank_of_eight(folder: Path, length: int) -> None:
-    """A rollout and an update at full context. The other seven ranks are faked, so only the memory is real."""
+    """Two steps at full context. The other seven ranks are faked, so only the memory is real, and NCCL's is missing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     ranks = Ranks()
     ranks.size, ranks.gather = 8, lambda value: [value]  # type: ignore[method-assign]
     trainer = Trainer(TrainFlags(model=str(folder), dtype="bfloat16"), ranks, "grpo")
-    requests = [Request(_text(length - 8), 8, seed) for seed in range(2)]
-    Sampler(trainer.snapshot(), Sampling(), (), length, Settings.kv_cache_gb).generate(requests)
     turns = [Sample(_text(length - length // 4), _text(length // 4), 1.0, [-10.0] * (length // 4)) for _ in range(16)]
-    trainer.update([turns], 1e-6)
+
+    def report(phase: str) -> None:
+        if torch.cuda.is_available():
+            peaks = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.max_memory_reserved() / 2**30
+            print("  {}: peak {:.1f} GiB allocated, {:.1f} reserved".format(phase, *peaks), flush=True)
+            torch.cuda.reset_peak_memory_stats()
+
+    for _ in range(2):  # the second cache must be as large as the first
+        sampler = Sampler(trainer.snapshot(), Sampling(), (), length, Settings.kv_cache_gb)
+        sampler.generate([Request(_text(length - 8), 8, seed) for seed in range(2)])
+        report(f"rollout, with a cache of {sampler.cache.memory.nbytes / 2**30:.1f} GiB")
+        del sampler
+        free_memory()
+        trainer.update([turns], 1e-6)
+        report("update")
 
 
 def main() -> None:
@@ -81,8 +93,8 @@ def main() -> None:
             print(f"decode, {shape}, {rows} rows: {share:.0%} of the bandwidth (target {target:.0%})", flush=True)
         share = alone(backward, folders[large], machine, 4096 // scale)[0]
         print(f"forward and backward, {large}: {share:.0%} of the matmul rate (target 65%)", flush=True)
-        peak = alone(one_rank_of_eight, folders[large], 32768 // scale)[1]
-        print(f"one rank of eight, {large}: peak {peak:.1f} GiB (an 80 GB card has 79)")
+        print(f"one rank of eight, {large} (an 80 GB card has 79 GiB):", flush=True)
+        alone(one_rank_of_eight, folders[large], 32768 // scale)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from itersynth.chat import Chat
 from itersynth.distributed import Ranks, compute_dtype, local_device
 from itersynth.model import Model
 from itersynth.packing import Sample
-from itersynth.policy import Policy, Sampling
+from itersynth.policy import PolicyOrTeacher, Sampling
 from itersynth.questions import load_questions
 from itersynth.runner import Job, Runner
 from itersynth.sampler import Request, Sampler
@@ -58,7 +58,7 @@ def step(folder: Path, work: list[Row], dtype: str) -> float:
     return _timed(learn, work)
 
 
-def episodes(policy: Callable[[Runner], Policy | None] = lambda runner: runner.open("model")) -> tuple[float, int]:
+def episodes(policy: Callable[[Runner], PolicyOrTeacher] = lambda runner: runner.open("model")) -> tuple[float, int]:
     """Seconds and response tokens for 32 questions × 8 real episodes of the tiny model."""
     settings = resolve(Settings, {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "limit": 33}, "benchmark")
     runner = Runner(settings, Ranks())

@@ -23,7 +23,7 @@ def world(name: str, split: str, **settings: Any) -> str:
 def agents() -> None:
     """For each seed, the bundled model is taught all three agents further, on the same questions, with room for all."""
     chains, limits, context, seeds = (2, 4, 6, 8), (2, 4, 8, 16), 320, SEEDS[:3]
-    taught = {"free": world("taught", "train", seed=2, people=1152, min_hops=1, max_hops=8, train=1000)}
+    taught = {"may_change": world("taught", "train", seed=2, people=1152, min_hops=1, max_hops=8, train=1000)}
     for n in chains:  # so that it also learns to answer when it is told to
         taught[f"forced-{n}"] = world(f"forced-{n}", "train", seed=4, min_hops=n, max_hops=n, train=50)
         taught[f"forced-{n}"] += f" --max-rounds {n}"
@@ -74,7 +74,7 @@ def transfer() -> None:
     half = react[: count // 2]
     # The last arm is the control: the ReAct episodes of "replaced", as many a step, with nothing in the others' place.
     mixes = {"own": (react, 12), "replaced": (half + iterative[count // 2 :], 12), "dropped": (half, 6)}
-    arms = {}
+    arms: dict[str, str] = {}
     for name, (episodes, batch) in mixes.items():
         write_lines(data := RUNS / f"transfer-{name}.jsonl", episodes)
         sft = f"{SFT} --model {RUNS}/drilled/final --data {data} --lr 3e-3 --batch-size {batch}"

@@ -66,8 +66,8 @@ def assign_advantages(episodes: Sequence[Episode], algorithm: Algorithm, alpha: 
         for episode, rewards in zip(group, algorithm.reward(group, alpha, gamma), strict=True):
             for turn, reward in zip(episode.turns, rewards, strict=True):
                 turn.reward = reward
-            shares = [episode.turns] if algorithm.per_episode else [[turn] for turn in episode.turns]
-            entries += [(algorithm.pool(episode, turns[0]), turns) for turns in shares]
+            turn_sets = [episode.turns] if algorithm.per_episode else [[turn] for turn in episode.turns]
+            entries += [(algorithm.pool(episode, turns[0]), turns) for turns in turn_sets]
 
     advantages = pooled_advantages([turns[0].reward for _, turns in entries], [pool for pool, _ in entries])
     flat: dict[Hashable, bool] = {}

@@ -17,55 +17,55 @@ from itersynth.storage import seed_from
 from itersynth.tools import Tools
 
 
-async def itersynth(stage: "Stage") -> None:
-    q, prompts = stage.episode.question.text, stage.prompts
+async def itersynth(player: "Player") -> None:
+    q, prompts = player.episode.question.text, player.prompts
     summary = ""  # M_0
-    for forced in stage.rounds():
+    for forced in player.rounds():
         # Planner:  d^P_t = [Think, a_t] ~ π_θ(· | s_t, ρ_P),  s_t = (q, M_t)
-        plan = await stage.decide("planner", prompts.planner(q, summary, forced))
-        if stage.ends(plan, forced):
+        plan = await player.decide("planner", prompts.planner(q, summary, forced))
+        if player.end_if_over(plan, forced):
             return
         # Environment:  TR_t = tool(a_t)
-        results = await stage.act(plan)
+        results = await player.act(plan)
         # Synthesizer:  d^S_t = [Think, M_{t+1}] ~ π_θ(· | s_t, d^P_t, TR_t, ρ_S)
-        prompt = stage.fit("synthesizer", partial(prompts.synthesizer, q, summary, plan.response), results)
-        synthesis = await stage.summarise(prompt)
+        prompt = player.fit("synthesizer", partial(prompts.synthesizer, q, summary, plan.response), results)
+        synthesis = await player.summarise(prompt)
         # Transition:  s_{t+1} = (q, M_{t+1}).  After a malformed summary, the old one stays.
         summary = synthesis.summary or summary
 
 
-async def iterresearch(stage: "Stage") -> None:
-    q, prompts = stage.episode.question.text, stage.prompts
+async def iterresearch(player: "Player") -> None:
+    q, prompts = player.episode.question.text, player.prompts
     report = action = results = ""
-    for forced in stage.rounds():
+    for forced in player.rounds():
         # Researcher:  [Think, M_{t+1}, a_t] ~ π_θ(· | s_t),  s_t = (q, M_t, a_{t−1}, TR_{t−1})
-        prompt = stage.fit("researcher", partial(prompts.researcher, q, report, action, forced), results)
-        turn = await stage.decide("researcher", prompt)
-        if stage.ends(turn, forced):
+        prompt = player.fit("researcher", partial(prompts.researcher, q, report, action, forced), results)
+        turn = await player.decide("researcher", prompt)
+        if player.end_if_over(turn, forced):
             return
         # Workspace reconstruction:  s_{t+1} = (q, M_{t+1}, a_t, TR_t)
         assert turn.action
-        report, action, results = turn.summary or report, render_action(turn.action), await stage.act(turn)
+        report, action, results = turn.summary or report, render_action(turn.action), await player.act(turn)
 
 
-async def react(stage: "Stage") -> None:
-    q, prompts = stage.episode.question.text, stage.prompts
+async def react(player: "Player") -> None:
+    q, prompts = player.episode.question.text, player.prompts
     history: list[Message] = []
     results = ""
-    for forced in stage.rounds():
+    for forced in player.rounds():
         # ReAct:  [Think, a_t] ~ π_θ(· | q, a_0, TR_0, …, a_{t−1}, TR_{t−1})
-        turn = await stage.decide("actor", stage.fit("actor", partial(prompts.actor, q, history, forced), results))
-        if stage.ends(turn, forced):
+        turn = await player.decide("actor", player.fit("actor", partial(prompts.actor, q, history, forced), results))
+        if player.end_if_over(turn, forced):
             return
-        history, results = [*turn.messages, Message("assistant", turn.response)], await stage.act(turn)
+        history, results = [*turn.messages, Message("assistant", turn.response)], await player.act(turn)
 
 
 AGENTS = {"itersynth": itersynth, "iterresearch": iterresearch, "react": react}
 
 
 @dataclass
-class Stage:
-    """What one episode is played with: the moves that all three agents are made of."""
+class Player:
+    """Plays one episode: these are the moves that all three agents are made of."""
 
     episode: Episode
     policies: Mapping[str, Policy]  # by role
@@ -97,7 +97,7 @@ class Stage:
             keep = max(0, int(0.98 * keep * (budget - frame) / max(1, length - frame)))
 
     async def _sample(self, role: str, prompt: list[Message], attempt: int = 0) -> tuple[Turn, str]:
-        """A new turn, and the text to parse: none, if the reply was cut off."""
+        """A new turn, and the text to parse. A reply that was cut off gives "", which parses as malformed."""
         length = self.policies[role].count(prompt)
         if length > self.prompt_budget(role):
             raise ContextFull
@@ -108,21 +108,21 @@ class Stage:
 
     async def decide(self, role: str, prompt: list[Message]) -> Turn:
         """A turn that should end in an action. Evaluation draws a malformed one again; training never does."""
+        tools, with_report = self.tools.signatures, role == "researcher"
         for attempt in range(1 + self.settings.resample_malformed):
             turn, text = await self._sample(role, prompt, attempt)
-            read = partial(parse_step, tools=self.tools.signatures, with_report=role == "researcher")
-            if self.settings.repair and not read(text)[1] and (mended := repair(text, self.tools.signatures)):
-                turn.response = text = mended
-                turn.repaired, turn.response_ids, turn.logprobs = True, [], []
-            turn.summary, turn.action = read(text)
+            turn.summary, turn.action = parse_step(text, tools, with_report)
+            if not turn.action and self.settings.repair and (mended := repair(text, tools)):
+                turn.response, turn.repaired, turn.response_ids, turn.logprobs = mended, True, [], []
+                turn.summary, turn.action = parse_step(mended, tools, with_report)
             if turn.action:
                 break
-        lacks_report = role == "researcher" and turn.summary is None
+        lacks_report = with_report and turn.summary is None
         turn.malformed = turn.action is None or (lacks_report and turn.action.name != "answer")
         self.episode.turns.append(turn)
         return turn
 
-    def ends(self, turn: Turn, forced: bool) -> bool:
+    def end_if_over(self, turn: Turn, forced: bool) -> bool:
         """Whether the episode is over after this turn; if so, record how."""
         if turn.action is None:
             self.episode.end = "malformed"

@@ -1,13 +1,19 @@
 """Causal attention over ragged sequences that may share their beginnings.
 
 Keys and values lie in one flat array of slots: the packed batch in training, the KV cache in sampling.
-A sequence is a list of slots, so two that start alike simply list the same ones.
+A sequence is a list of slots, so two that start alike simply list the same ones. All that this file computes is
+
+    for span in spans:
+        for each of its last `fresh` positions p, whose query is the next row of q:
+            out = softmax(query · k[span.slots[: p + 1]]ᵀ / √D) · v[span.slots[: p + 1]]
+
+The rest groups spans into buckets, to do that in few calls. A first reading can skip it.
 """
 
-import functools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,19 +21,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
-ALONE = 2**16  # from this many query-key pairs on, a span gets a call of its own, with no padding or mask
-FAMILY = 8  # the most decoding spans that read their common beginning together
-
-
-def fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """On a GPU, compile a run of elementwise operations into one kernel."""
-    compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
-
-    @functools.wraps(function)
-    def call(x: Tensor, *rest: Any) -> Tensor:
-        return (compiled() if x.is_cuda else function)(x, *rest)
-
-    return call
+LARGE_SPAN = 2**16  # from this many query-key pairs on, a span gets a call of its own, with no padding or mask
+MAX_SIBLINGS, MIN_SIBLING_KEYS = 8, 256  # for decoding spans that read their common beginning together
+MIN_KEYS = 48  # shorter spans cost too little to sort any finer
 
 
 class Span(NamedTuple):
@@ -45,31 +41,44 @@ class Bucket(NamedTuple):
     visible: np.ndarray | None  # [B, Q, K]; None for a single span that is long enough to need no mask
 
 
-def buckets(spans: Sequence[Span]) -> Iterator[Bucket]:
-    """Spans of like size are padded to one size. So are siblings, but they then become one row."""
-    siblings, alike = defaultdict(list), defaultdict(list)
+def group_siblings(spans: Sequence[Span]) -> list[list[int]]:
+    """Decoding spans with a long common beginning. As one row over all their keys, they read it once."""
+    by_slot = defaultdict(list)
     for i, (slots, fresh) in enumerate(spans):
-        if fresh == 1 and len(slots) >= 256:  # two that share this slot share a third of their keys or more
-            siblings[slots[1 << (len(slots) * 2 // 3).bit_length() - 1]].append(i)
-    families = [found[n : n + FAMILY] for found in siblings.values() if found[1:] for n in range(0, len(found), FAMILY)]
-    for i in sorted(set(range(len(spans))).difference(*families)):
-        fresh, length = spans[i].fresh, len(spans[i].slots)
-        alike[(fresh.bit_length(), (max(length, 48) ** 2).bit_length()) if fresh * length < ALONE else i].append(i)
+        if fresh == 1 and len(slots) >= MIN_SIBLING_KEYS:
+            # Spans that share a slot share all before it. Look at a power of two, a third to two thirds of the way.
+            by_slot[slots[2 ** int(math.log2(len(slots) * 2 // 3))]].append(i)
+    groups = [group for group in by_slot.values() if len(group) > 1]
+    return [group[start : start + MAX_SIBLINGS] for group in groups for start in range(0, len(group), MAX_SIBLINGS)]
 
+
+def group_by_size(spans: Sequence[Span], indices: Iterable[int]) -> list[list[int]]:
+    """Spans within a factor of 2 in queries and √2 in keys, so that padding them to one size wastes little."""
+    groups = defaultdict(list)
+    for i in indices:
+        queries, keys = spans[i].fresh, len(spans[i].slots)
+        size = queries.bit_length(), (max(keys, MIN_KEYS) ** 2).bit_length()
+        groups[size if queries * keys < LARGE_SPAN else (i,)].append(i)
+    return list(groups.values())
+
+
+def buckets(spans: Sequence[Span]) -> Iterator[Bucket]:
+    siblings = group_siblings(spans)
+    others = group_by_size(spans, sorted(set(range(len(spans))).difference(*siblings)))
     counts, lengths = np.array([(span.fresh, len(span.slots)) for span in spans]).T[..., None]
     first_query, first_key = counts.cumsum(0) - counts, lengths.cumsum(0) - lengths
     all_slots = np.concatenate([span.slots for span in spans])
-    for n, members in enumerate([*families, *alike.values()]):
+    for n, members in enumerate(siblings + others):
         # Padding repeats a span's last query and last key, so it never reads an unwritten slot.
         q = np.minimum(np.arange(counts[members].max()), counts[members] - 1)
         k = np.minimum(np.arange(lengths[members].max()), lengths[members] - 1)
         queries, slots = first_query[members] + q, all_slots[first_key[members] + k]
-        if n < len(families):
+        if n < len(siblings):
             union, places = np.unique(slots, return_inverse=True)
             visible = np.zeros((len(members), len(union)), bool)
             np.put_along_axis(visible, places.reshape(slots.shape), True, 1)
             yield Bucket(queries.T, union[None], visible[None])
-        elif len(members) == 1 and q.size * k.size >= ALONE:
+        elif len(members) == 1 and q.size * k.size >= LARGE_SPAN:
             yield Bucket(queries, slots, None)
         else:
             positions = lengths[members] - counts[members] + q

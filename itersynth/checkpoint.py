@@ -53,10 +53,10 @@ def _cause(error: dcp.CheckpointException) -> str:
 
 def save(trainer: Trainer, step: int) -> None:
     out, ranks = Path(trainer.settings.out), trainer.ranks
-    if step in ranks.first(lambda: saved_steps(out)):
+    if step in ranks.on_rank_zero(lambda: saved_steps(out)):
         return
     scratch = out / "checkpoints" / ".saving.partial"
-    ranks.first(lambda: _discard(scratch))
+    ranks.on_rank_zero(lambda: _discard(scratch))
     try:
         dcp.save(_state(trainer), checkpoint_id=scratch)
     except dcp.CheckpointException as error:
@@ -69,13 +69,13 @@ def save(trainer: Trainer, step: int) -> None:
         for old in saved_steps(out)[: -trainer.settings.keep_checkpoints]:
             _discard(scratch.with_name(f"step-{old}"))
 
-    ranks.first(commit)
+    ranks.on_rank_zero(commit)
 
 
 def resume(trainer: Trainer, last_step: int) -> int:
     """Load the newest checkpoint, drop what was logged after it, and return its step; 0 if there is none."""
     out, ranks = Path(trainer.settings.out), trainer.ranks
-    step = ranks.first(lambda: max(saved_steps(out), default=0))
+    step = ranks.on_rank_zero(lambda: max(saved_steps(out), default=0))
     if step > last_step:
         raise UserError(f"{out} has already reached step {step}; raise --steps, or choose another --out")
     if step:
@@ -100,7 +100,7 @@ def resume(trainer: Trainer, last_step: int) -> int:
             if (number := path.stem.removeprefix("step-")).isdecimal() and int(number) > step:
                 path.unlink()
 
-    ranks.first(rewind)
+    ranks.on_rank_zero(rewind)
     return step
 
 
@@ -123,5 +123,5 @@ def export_final(trainer: Trainer) -> Path:
         finally:
             deque(weights, maxlen=0)  # every rank takes part in gathering each tensor
 
-    ranks.together(write)
+    ranks.on_all_ranks(write)
     return final

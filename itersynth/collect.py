@@ -11,13 +11,13 @@ from filelock import FileLock
 from itersynth.distributed import Ranks
 from itersynth.episode import Episode, Question, Turn, read_episodes
 from itersynth.errors import Outage
-from itersynth.metrics import summarise
+from itersynth.metrics import episode_stats
 from itersynth.records import json_lines
 from itersynth.report import write_report
-from itersynth.runner import Job, Runner
+from itersynth.run_folder import lock_run_folder
+from itersynth.runner import Runner, question_jobs
 from itersynth.settings import CollectFlags
-from itersynth.storage import FORMAT, append_line, atomic, digest, drop_torn_line, read_json, seed_from, write_json
-from itersynth.workspace import claim
+from itersynth.storage import FORMAT, append_line, atomic, digest, drop_torn_line, read_json, write_json
 
 MAX_FAILED_IN_A_ROW = 32
 
@@ -26,18 +26,16 @@ def collect(
     settings: CollectFlags, ranks: Ranks, questions: list[Question], on_turn: Callable[[Turn], None] | None = None
 ) -> dict[str, Any]:
     """Run each question `group_size` times, and return the summary."""
-    gc.collect()  # the model of an earlier run, which the traceback of a failure may hold in a cycle
+    gc.collect()  # the model of an earlier run, which a cycle may still hold
     runner = Runner(settings, ranks)
     policy = runner.open("model")
-    runner.check(policy)
-    with claim(settings, ranks, runner.contents | {"data": digest(questions)}) as out:
+    with lock_run_folder(settings, ranks, runner.fingerprints | {"data": digest(questions)}) as out:
         path, lock = out / "episodes.jsonl", FileLock(out / ".episodes.lock")
-        samples = range(settings.group_size)
-        jobs = {(q.id, i): Job(q, i, seed_from(settings.seed, q.id, i)) for q in questions for i in samples}
-        ends = ranks.first(lambda: _tidy(path, list(jobs)) if path.exists() else {})
+        jobs = {(j.question.id, j.sample): j for j in question_jobs(questions, settings.group_size, settings.seed)}
+        ends = ranks.on_rank_zero(lambda: _tidy(path, list(jobs)) if path.exists() else {})
         # Second tries come last, and prove no outage: a server may refuse some questions for ever.
         untried, failed = ([job for key, job in jobs.items() if ends.get(key) == end] for end in (None, "failed"))
-        mine = [*ranks.share(untried), *ranks.share(failed)]
+        mine = [*ranks.my_slice(untried), *ranks.my_slice(failed)]
         if done := len(ends) - len(failed):
             ranks.print(f"{done} of {len(jobs)} episodes are already done")
 
@@ -54,14 +52,14 @@ def collect(
             if failed_in_a_row == MAX_FAILED_IN_A_ROW:
                 raise Outage(f"{episode.error}. What is finished is saved; run the same command to go on")
 
-        ranks.together(lambda: runner.run(policy, mine, on_turn=on_turn or (lambda turn: None), on_episode=store))
+        ranks.on_all_ranks(lambda: runner.run(policy, mine, on_turn=on_turn or (lambda turn: None), on_episode=store))
         progress.close()
         cost = runner.take_cost()
 
         def finish() -> dict[str, Any]:
             _tidy(path, list(jobs))
             judge = "rule (exact match)" if settings.judge == "rule" else settings.judge_api_model or settings.judge
-            summary: dict[str, Any] = {"format": FORMAT} | summarise(read_episodes(path))
+            summary: dict[str, Any] = {"format": FORMAT} | episode_stats(read_episodes(path))
             summary |= {"agent": settings.agent, "model": settings.api_model or settings.model, "judge": judge}
             summary |= {"search": settings.search, "tools": list(runner.tools.signatures)}
             earlier = read_json(out / "summary.json")["cost"] if (out / "summary.json").exists() else {}
@@ -72,7 +70,7 @@ def collect(
                 raise Outage(f"every episode failed: {next(read_episodes(path)).error}")
             return summary
 
-        return ranks.first(finish)
+        return ranks.on_rank_zero(finish)
 
 
 def _tidy(path: Path, order: list[tuple[str, int]]) -> dict[tuple[str, int], str]:

@@ -4,6 +4,7 @@ Tensors travel by NCCL on GPUs and by gloo on CPUs. Python objects always travel
 slow rollout may last days, but which fails at once when a rank dies. torch is imported only when needed.
 """
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -53,7 +54,7 @@ class Ranks:
             raise UserError(f"rank {self.rank} stops because another rank did") from error
         return values
 
-    def together(self, work: Callable[[], T]) -> list[T]:
+    def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank and gather the results. If it fails on one, it fails on all."""
         outcome: T | Exception
         try:
@@ -67,11 +68,11 @@ class Ranks:
             results.append(result)
         return results
 
-    def first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 while the others wait for its result."""
-        return cast(T, self.together(lambda: work() if self.rank == 0 else None)[0])
+        return cast(T, self.on_all_ranks(lambda: work() if self.rank == 0 else None)[0])
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def my_slice(self, items: Sequence[T]) -> Sequence[T]:
         """This rank's part. Neighbours stay together, since a question's episodes share their prompts."""
         return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
 
@@ -107,6 +108,14 @@ def local_device() -> "torch.device":
     torch.cuda.set_device(index)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours rarely repeat
     return torch.device("cuda", index)
+
+
+def free_memory() -> None:
+    """Hand a dropped KV cache back to the GPU. Left with torch's allocator, one small tensor could pin all of it."""
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def compute_dtype(name: str) -> "torch.dtype":

@@ -7,6 +7,7 @@ Each stage fills in more of one `Episode` and its `Turn`s. docs/formats.md gives
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,13 +82,19 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     answer: str | None = None
     correct: bool | None = None  # None: void, or there is no gold answer
-    end: str = ""  # answered, forced, malformed, context_full or failed
+    end: str = ""  # answered, forced, malformed, context_full, or failed: void, since a service was down
     error: str = ""  # why it failed
     attempts: int = 1  # more than 1 after not-attempted resampling
 
     @property
     def rounds(self) -> int:
-        return sum(turn.role != "synthesizer" for turn in self.turns)
+        return max(self.round_numbers(), default=0)
+
+    def round_numbers(self) -> list[int]:
+        """Each turn's round, from 1. A Synthesizer belongs to its Planner's."""
+        return list(accumulate(int(turn.role != "synthesizer") for turn in self.turns))
+
+    # The rest of this file is the stored form, which a first reading can skip.
 
     def to_record(self, keep_tokens: bool = False) -> dict[str, Any]:
         dropped = {"messages"} if keep_tokens else {"messages", "prompt_ids", "response_ids", "logprobs"}

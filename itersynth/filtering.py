@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from itersynth.episode import Episode, Turn
-from itersynth.matching import mentions, specifics
+from itersynth.episode import ROLES, Episode, Turn
+from itersynth.matching import mentions, names_and_numbers
 from itersynth.parsing import join_thinking, parse_step, parse_summary, repair, split_thinking
 from itersynth.tools import TOOLS
 
@@ -40,7 +40,7 @@ def _well_formed(turn: Turn) -> bool:
         return False
     if turn.role == "synthesizer":
         return parse_summary(turn.response) is not None
-    if turn.action or turn.role not in ("planner", "researcher", "actor"):
+    if turn.action or turn.role not in ROLES:  # any other role, such as a copy drill's, is free text
         return True
     if parse_step(turn.response, SIGNATURES, turn.role == "researcher")[1]:  # from a file that stores no actions
         return True
@@ -57,7 +57,7 @@ def _remove_unsupported(turn: Turn) -> int:
     """
     thinking, rest = split_thinking(turn.response)
     sentences, evidence = re.split(r"(?<=[.!?] )|(?<=[。！？\n])", thinking), f"{turn.prompt}\n{rest}"
-    kept = [sentence for sentence in sentences if all(mentions(evidence, claim) for claim in specifics(sentence))]
+    kept = [s for s in sentences if all(mentions(evidence, claim) for claim in names_and_numbers(s))]
     if len(kept) < len(sentences):
         turn.response = join_thinking("".join(kept).strip(), rest)
     return len(sentences) - len(kept)

@@ -21,15 +21,18 @@ def flag(
     choices: Sequence[str] | None = None,
     low: float | None = 0,
     high: float = math.inf,
-    free: bool = False,
+    may_change: bool = False,
 ) -> T:
-    """A setting. A tuple takes several values; a `free` one may change when a run is resumed."""
+    """A setting. A tuple takes several values; `may_change` lets it differ when a run is resumed.
+
+    With no `about`, --help leaves it out.
+    """
     metadata = {
         "about": about,
         "choices": choices,
         "low": -math.inf if low is None else low,
         "high": high,
-        "free": free,
+        "may_change": may_change,
     }
     return cast(T, dataclasses.field(default=default, metadata=metadata))
 
@@ -46,6 +49,8 @@ class _Parser(argparse.ArgumentParser):
 def parse_flags(settings: Any, about: str | None, several: Sequence[str] = ()) -> dict[str, Any]:
     """The flags that were given, and only those. The ones named in `several` take more than one value here."""
     parser = _Parser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    if hasattr(settings, "model"):
+        parser.epilog = "The model's itersynth.json replaces the [defaults], as tiny's does. A run prints what it uses."
     fields = {field.name: field for field in dataclasses.fields(settings)}
     for owner in settings.__mro__[:-1]:  # a script's own flags first, then a group for each base class
         group = parser.add_argument_group(owner.__name__.removesuffix("Flags").lower())
@@ -59,7 +64,8 @@ def parse_flags(settings: Any, about: str | None, several: Sequence[str] = ()) -
                 options["nargs"], default = "+", " ".join(default)
             else:
                 options |= {"type": type(default), "nargs": "+" if name in several else None}
-            text = field.metadata["about"] + (f" [{default}]" if default != "" else "")
+            about = field.metadata["about"]
+            text = about + (f" [{default}]" if default != "" else "") if about else argparse.SUPPRESS
             group.add_argument(dashed(name), default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options)
     given = vars(parser.parse_args())
     for field in dataclasses.fields(settings):

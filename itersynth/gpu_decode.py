@@ -13,9 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from itersynth.attention import fused
 from itersynth.kv_cache import BLOCK, KVCache, Lease
-from itersynth.model import Model
+from itersynth.model import Model, fused
 
 PROGRAMS = 1024  # enough to keep every multiprocessor of a large card reading
 
@@ -90,7 +89,7 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, table: Tensor, pos
 
 @functools.cache
 def _capture_stream(config_id: int) -> torch.cuda.Stream:
-    """One for each model, shared by its snapshots. A graph that is freed takes its stream's cuBLAS workspace along."""
+    """One for each model, shared by its snapshots. Each stream has a cuBLAS workspace, which a graph may free."""
     return torch.cuda.Stream()
 
 
@@ -133,7 +132,7 @@ class DecodeGraphs:
                 keys, values = cache.write(layer, slots, k, v)
                 return decode_attention(q, keys, values, inputs[:, 3:], positions)
 
-            logits = model(tokens, positions, attend, lambda states, logits: logits(states))
+            logits = model(tokens, positions, attend, lambda states, head: head(states))
             for result, value in zip(results, draw(logits, numbers), strict=True):
                 result.copy_(value)
 

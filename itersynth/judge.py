@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Protocol
 
 from itersynth.episode import Episode, Turn
-from itersynth.matching import exact_match, mentions, normalise, shows, specifics
+from itersynth.matching import exact_match, mentions, names_and_numbers, normalise, shows
 from itersynth.parsing import split_thinking
 
 
@@ -54,7 +54,7 @@ def summary_checks(episode: Episode, turn: Turn, earlier: list[Turn]) -> list[fl
     # thinking, which may have made them up.
     thinking = split_thinking(earlier[-1].response)[0] if earlier else ""
     evidence = turn.messages[-1].content.replace(thinking, "", 1)
-    if claims := specifics(turn.summary):
+    if claims := names_and_numbers(turn.summary):
         checks.append(fmean(mentions(evidence, claim) for claim in claims))
     return checks
 

@@ -17,7 +17,7 @@ class Lease:
 
     slots: np.ndarray  # where each position's key and value lie; longer than the part in use
     blocks: list[int] = field(default_factory=list)
-    names: list[int] = field(default_factory=list)  # of the full blocks
+    hashes: list[int] = field(default_factory=list)  # of the full blocks, by which others find them
     filled: int = 0  # positions that it need not compute
 
 
@@ -32,8 +32,8 @@ class KVCache:
         self.users = [0] * count
         # A free block keeps its content until it is needed. The one that has been free longest goes first.
         self.free = OrderedDict.fromkeys(range(count))
-        self.block_named: dict[int, int] = {}
-        self.name_of: dict[int, int] = {}
+        self.block_of: dict[int, int] = {}
+        self.hash_of: dict[int, int] = {}
 
     def write(self, layer: int, slots: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Store new keys and values, and return all of the layer's."""
@@ -43,16 +43,16 @@ class KVCache:
     def open(self, tokens: list[int], most: int) -> Lease:
         """A lease on the longest cached beginning of `tokens`, short of the last: its logits are needed."""
         lease = Lease(np.empty(most + BLOCK, np.int64))
-        while lease.filled + BLOCK < len(tokens) and (name := _next_name(lease, tokens)) in self.block_named:
-            self._take(lease, self.block_named[name])
-            lease.names.append(name)
+        while lease.filled + BLOCK < len(tokens) and (prefix := _next_hash(lease, tokens)) in self.block_of:
+            self._take(lease, self.block_of[prefix])
+            lease.hashes.append(prefix)
             lease.filled += BLOCK
         return lease
 
     def extend(self, lease: Lease, tokens: list[int], spare: int = 0) -> bool:
         """Make room for all of `tokens`, if that leaves `spare` blocks free.
 
-        Blocks are named before they are computed. That is safe, since a step writes all of a layer's keys
+        Blocks get their hashes before they are computed. That is safe, since a step writes all of a layer's keys
         before it reads any, and it lets a group that arrives together compute its prompt once.
         """
         needed = -(-len(tokens) // BLOCK) - len(lease.blocks)
@@ -60,14 +60,14 @@ class KVCache:
             return False
         for _ in range(needed):
             block = next(iter(self.free))
-            if block in self.name_of:
-                del self.block_named[self.name_of.pop(block)]
+            if block in self.hash_of:
+                del self.block_of[self.hash_of.pop(block)]
             self._take(lease, block)
-        while len(lease.names) < len(tokens) // BLOCK:
-            name, block = _next_name(lease, tokens), lease.blocks[len(lease.names)]
-            lease.names.append(name)
-            if name not in self.block_named:
-                self.block_named[name], self.name_of[block] = block, name
+        while len(lease.hashes) < len(tokens) // BLOCK:
+            prefix, block = _next_hash(lease, tokens), lease.blocks[len(lease.hashes)]
+            lease.hashes.append(prefix)
+            if prefix not in self.block_of:
+                self.block_of[prefix], self.hash_of[block] = block, prefix
         return True
 
     def close(self, lease: Lease) -> None:
@@ -84,10 +84,10 @@ class KVCache:
         lease.blocks.append(block)
 
 
-def _next_name(lease: Lease, tokens: list[int]) -> int:
-    """A block's name is a hash of its tokens and of the name before it, so it stands for the whole prefix."""
-    start = len(lease.names) * BLOCK
-    return hash((*lease.names[-1:], *tokens[start : start + BLOCK]))
+def _next_hash(lease: Lease, tokens: list[int]) -> int:
+    """Of the next block's tokens and of the hash before it, so that it stands for the whole prefix."""
+    start = len(lease.hashes) * BLOCK
+    return hash((*lease.hashes[-1:], *tokens[start : start + BLOCK]))
 
 
 def affordable_tokens(model: Model, cap_gb: float) -> int:

@@ -14,13 +14,13 @@ CHUNK = {"cpu": 2**23, "cuda": 2**27}  # logits held at a time: 32 and 512 MiB
 
 
 def token_logprobs(
-    states: Tensor, logits: Callable[[Tensor], Tensor], targets: Tensor, temperature: float, vocabulary: int
+    states: Tensor, head: Callable[[Tensor], Tensor], targets: Tensor, temperature: float, vocabulary: int
 ) -> tuple[Tensor, Tensor]:
     """log π_θ(token) and the entropy there. Backward recomputes each chunk's logits and keeps none."""
 
     def scored(states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         # π_θ = softmax(logits / T): the policy that was sampled includes its temperature
-        logprobs = (logits(states) / temperature).log_softmax(-1)
+        logprobs = (head(states) / temperature).log_softmax(-1)
         with torch.no_grad():
             entropy = -torch.linalg.vecdot(logprobs.exp(), logprobs)
         return -F.nll_loss(logprobs, targets, reduction="none"), entropy
@@ -63,8 +63,8 @@ def clipped_objective(log_ratio: Tensor, log_gap: Tensor, A: Tensor, low: float,
     w = log_gap.detach().exp().clamp(max=2)
     # Clipped objective:  L = −w · min(ρA, clip(ρ, 1 − ε_low, 1 + ε_high) A)
     rho = log_ratio.exp()
-    free, clipped = rho * A, rho.clamp(1 - low, 1 + high) * A
-    return -(w * torch.minimum(free, clipped)).sum(), (clipped < free).sum()
+    unclipped, clipped = rho * A, rho.clamp(1 - low, 1 + high) * A
+    return -(w * torch.minimum(unclipped, clipped)).sum(), (clipped < unclipped).sum()
 
 
 def kl_penalty(logprobs: Tensor, reference: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def shows(results: str, hop: Hop) -> bool:
     return any(mentions(hit, hop.answer) and (not hop.title or mentions(hit, hop.title)) for hit in hits)
 
 
-def specifics(text: str) -> list[str]:
+def names_and_numbers(text: str) -> list[str]:
     """What a model could make up and a program can look for: numbers, and capitalised words inside a sentence."""
     found = re.findall(r"(?<=[^\s.!?:*#-] )[A-Z][^\W\d_]+|(?<![\d.,])\d{2,}(?:[.,]\d+)*|(?<=《)[^《》]+", text)
     return list(dict.fromkeys(found))

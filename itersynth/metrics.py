@@ -33,7 +33,7 @@ def pass_at(k: int, results: Sequence[bool]) -> float:
     return 1 - math.comb(len(results) - sum(results), k) / math.comb(len(results), k)
 
 
-def summarise(episodes: Iterable[Episode]) -> dict[str, Any]:
+def episode_stats(episodes: Iterable[Episode]) -> dict[str, Any]:
     """Void episodes are counted among the endings, and stand in no other figure."""
     results: dict[str, list[bool]] = defaultdict(list)
     endings, totals, peak = Counter(dict.fromkeys(ENDINGS, 0)), Counter[str](), 0
@@ -73,7 +73,7 @@ def summarise(episodes: Iterable[Episode]) -> dict[str, Any]:
 
 def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     """The figures for one line of metrics.jsonl."""
-    summary = summarise(episodes)
+    summary = episode_stats(episodes)
     row = {name: summary.get(name) for name in ("accuracy", "questions", "rounds", "response_tokens")}
     row |= {name: summary[name] for name in ("malformed_turns", "resampled_turns")}
     row |= {f"end_{end}": count for end, count in summary["endings"].items()}

@@ -6,16 +6,15 @@ caller brings the two things that differ: how queries find their keys, and what 
 Shapes: T tokens, C hidden size, H query heads, G key/value heads, D head size.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-
-from itersynth.attention import fused
 
 Result = TypeVar("Result")
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q [T, H, D], k and v [T, G, D] → [T, H, D]
@@ -46,6 +45,22 @@ def rope_table(positions: Tensor, config: Config) -> tuple[Tensor, Tensor]:
     angle = positions[:, None, None] * config.rope_theta**-exponent
     cos, sin = angle.cos(), angle.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """On a GPU, compile a run of elementwise operations into one kernel."""
+
+    @functools.cache
+    def compiled() -> Callable[..., Tensor]:
+        # Each dtype, grad mode and size of 1 is a variant. Past the default of 8, the rest would run uncompiled.
+        torch._dynamo.config.recompile_limit = 64
+        return torch.compile(function, dynamic=True)
+
+    @functools.wraps(function)
+    def call(x: Tensor, *rest: Any) -> Tensor:
+        return (compiled() if x.is_cuda else function)(x, *rest)
+
+    return call
 
 
 @fused
@@ -106,7 +121,10 @@ class Model(nn.Module):
         readout: Callable[[Tensor, Callable[[Tensor], Tensor]], Result],
         recompute: bool = False,
     ) -> Result:
-        """Returns readout(states [T, C], logits), so that only the positions it needs are projected."""
+        """Returns readout(states [T, C], head), where head(some states) gives their logits.
+
+        So only the positions that are needed get projected, and inside this call, while FSDP holds the head whole.
+        """
         x = F.embedding(tokens, self.embedding)
         cos, sin = (table.to(x.dtype) for table in rope_table(positions, self.config))
         for layer in self.layers:

@@ -70,7 +70,7 @@ class Batch:
         self.old_logprobs: Tensor | None = None  # [R]; needed only once the weights have moved
 
 
-def plan(samples: Sequence[Sample], budget: int, ranks: int) -> list[list[list[Sample]]]:
+def split_micro_batches(samples: Sequence[Sample], budget: int, ranks: int) -> list[list[list[Sample]]]:
     """Each rank's micro-batches: equally many, and about equal in tokens. Every rank works out the same plan."""
     ordered = sorted(samples, key=lambda sample: sample.prompt + sample.response)
     shared = [shared_length(ordered[i - 1].inputs, s.inputs) if i else 0 for i, s in enumerate(ordered)]

@@ -1,6 +1,6 @@
 """A policy is whatever writes a turn's response: a local model, a chat server or the scripted teacher."""
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from itersynth.episode import Message, Turn
 
@@ -21,6 +21,9 @@ class Policy(Protocol):
 
     async def respond(self, turn: Turn, max_tokens: int, seed: int) -> bool:
         """Fill in the turn's response and token counts. Return False if the reply was cut off."""
+
+
+PolicyOrTeacher = Policy | Literal["teacher"]  # the scripted teacher is made anew for each episode
 
 
 def estimate_tokens(messages: list[Message]) -> int:

@@ -12,6 +12,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from itersynth.advantages import ALGORITHMS
 from itersynth.episode import Episode, Turn, read_episodes
 from itersynth.parsing import split_thinking
 from itersynth.records import json_lines
@@ -29,6 +30,7 @@ def write_report(out: Path) -> None:
     run: dict[str, Any] = {"name": out.resolve().name, "settings": settings, "sets": []}
     if (out / "metrics.jsonl").exists():
         rows = [row for _, row in json_lines(out / "metrics.jsonl")]
+        run["pooling"] = ALGORITHMS[settings["algorithm"]].pool.__name__.replace("_", " ")
         shown = {row["step"] for row in _spread(rows, POINTS)}
         run["metrics"] = [row for row in rows if row["step"] in shown or "eval_accuracy" in row]
         paths = [path for row in rows if (path := out / "episodes" / f"step-{row['step']}.jsonl").exists()]
@@ -61,11 +63,10 @@ def _groups(episodes: list[Episode], budget: int) -> list[dict[str, Any]]:
 
 
 def _episode(episode: Episode) -> dict[str, Any]:
-    turns, summary, round_ = [], "", 0
+    turns, summary, rounds = [], "", episode.round_numbers()
     for i, turn in enumerate(episode.turns):
-        round_ += turn.role != "synthesizer"
         if i < TURNS // 2 or i >= len(episode.turns) - TURNS // 2:  # of a very long episode, its two ends
-            turns.append(_turn(turn, summary) | {"round": round_})
+            turns.append(_turn(turn, summary) | {"round": rounds[i]})
         summary = turn.summary or summary
     fields = {name: getattr(episode, name) for name in ("answer", "correct", "end", "error", "rounds")}
     return fields | {"turns": turns}

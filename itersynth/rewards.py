@@ -1,5 +1,6 @@
 """The rewards. Each takes one question's judged episodes and gives a reward for every turn of each."""
 
+import random
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
@@ -28,15 +29,8 @@ def composite(group: Sequence[Episode], alpha: float, gamma: float) -> Rewards:
 
 
 def discounted(group: Sequence[Episode], alpha: float, gamma: float) -> Rewards:
-    rewards: Rewards = []
-    for episode in group:
-        T, t = episode.rounds, 0
-        rewards.append([])
-        for turn in episode.turns:
-            t += turn.role != "synthesizer"  # a Synthesizer belongs to its Planner's round
-            # Discounted reward (EAPO):  r_{i,t} = γ^(T − t) · r_acc,i
-            rewards[-1].append(gamma ** (T - t) * r_acc(episode))
-    return rewards
+    # Discounted reward (EAPO):  r_{i,t} = γ^(T − t) · r_acc,i,  T the episode's rounds
+    return [[gamma ** (e.rounds - t) * r_acc(e) for t in e.round_numbers()] for e in group]
 
 
 def release(group: Sequence[Episode], alpha: float, gamma: float) -> Rewards:
@@ -55,3 +49,10 @@ def release(group: Sequence[Episode], alpha: float, gamma: float) -> Rewards:
         return 1 + alpha * (own - c)
 
     return [[None if turn.rubric is None else reward(e, turn.role) for turn in e.turns] for e in group]
+
+
+def thin_planner_rubric(episodes: Sequence[Episode], share: float, rng: random.Random) -> None:
+    """For the experiment on sparse rewards: only `share` of the Planner's turns keep their score. The rest get 0."""
+    for turn in (turn for episode in episodes for turn in episode.turns):
+        if turn.role == "planner" and turn.rubric is not None and rng.random() >= share:
+            turn.rubric = 0.0

@@ -6,16 +6,16 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from itersynth.agents import AGENTS, Stage
+from itersynth.agents import AGENTS, Player
 from itersynth.cache import Cache
 from itersynth.card import model_digest
-from itersynth.casting import habits, has_gpu, open_policy
 from itersynth.distributed import Ranks
 from itersynth.episode import ROLES, Episode, Message, Question, Turn
 from itersynth.errors import ContextFull, ServiceDown, UserError
 from itersynth.judge import Judge, RuleJudge
 from itersynth.llm_judge import RUBRICS, LLMJudge
-from itersynth.policy import Policy, Sampling
+from itersynth.open_policy import has_gpu, open_policy, other_model_digests, prompt_settings
+from itersynth.policy import Policy, PolicyOrTeacher, Sampling
 from itersynth.prompts import Prompts
 from itersynth.remote_policy import RemotePolicy
 from itersynth.search import Index, build_index
@@ -36,65 +36,34 @@ class Job(NamedTuple):
     seed: int
 
 
+def question_jobs(questions: Iterable[Question], tries: int, seed: int) -> list[Job]:
+    """Outside training a question's seeds depend on its id alone, so every evaluation draws the same numbers."""
+    return [Job(question, i, seed_from(seed, question.id, i)) for question in questions for i in range(tries)]
+
+
 class Runner:
-    """Holds what outlasts a batch: the tools, the judge, and any model other than the policy itself."""
+    """Holds what outlasts a batch: the tools, the judge, and any model other than the policy itself.
+
+    `run` and `_play` are the rollout. The rest sets up what the flags ask for, and a first reading can skip it.
+    """
 
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self.settings = s = settings
         self.ranks = ranks
         if s.concurrency < ranks.size:
             raise UserError(f"--concurrency is for the whole job, and must be at least its {ranks.size} ranks")
-        self.services = Services(len(ranks.share(range(s.concurrency))), s.timeout, s.retries)
-        cache_dir = Path(s.cache_dir).expanduser()
-        cache = Cache(cache_dir / "replies", s.cache, self.services.counts)
-        self.contents: dict[str, str] = {}  # fingerprints, so that a resumed run notices changed files
-        for name in ("planner_model", "synthesizer_model", "extractor_model", "judge"):
-            if getattr(s, name) not in ("", "rule"):
-                self.contents[name] = model_digest(getattr(s, name))
-
-        source: Index | Web
-        if s.search == "local":
-            index = build_index(Path(s.corpus) if s.corpus else world_file(cache_dir, "corpus"), cache_dir / "indexes")
-            source, self.contents["corpus"] = Index(index), index.name.split("-")[0]
-        else:
-            source = Web(s, self.services, cache)
-        extractor = self.open("extractor", HELPER_SAMPLING) if s.extractor_model else None
-        self.tools = Tools(s, source, cache, extractor, overlap=has_gpu(s))
-
-        self.judge: Judge = RuleJudge()
-        judge = self.open("judge", HELPER_SAMPLING) if s.judge != "rule" else None
-        if judge:
-            rubrics, name = Path(s.rubrics or RUBRICS), f"{model_digest(s.judge)} {s.judge_api_model}"
-            self.judge = LLMJudge(judge, name, cache, rubrics)
-            self.contents["rubrics"] = digest([file_digest(path) for path in sorted(rubrics.glob("*.toml"))])
-        self.swapped = {role: self.open(role) for role in ("planner", "synthesizer") if getattr(s, f"{role}_model")}
-        styles = dict.fromkeys(ROLES, s.prompts) | {role: habits(s, role).prompts for role in self.swapped}
-        self.prompts = Prompts(s.agent, styles, self.tools.describe())
-
         self.loop = asyncio.new_event_loop()
-        self.loop.run_until_complete(self.tools.check())
-        self.check(*self.swapped.values(), *([extractor, judge] if s.cache != "replay" else []))
-
-    def open(self, use: str, sampling: Sampling | None = None) -> Policy | None:
-        """The model that the settings name for this use; None stands for the scripted teacher."""
-        s = self.settings
-        return open_policy(s, use, sampling or Sampling(s.temperature, s.top_k, s.top_p), self.services)
-
-    def check(self, *policies: Policy | None) -> None:
-        """One small request to each server, so that a bad key stops the run at its start."""
-        for policy in policies:
-            if isinstance(policy, RemotePolicy):
-                self.loop.run_until_complete(policy.respond(Turn("helper", [Message("user", "Say OK.")]), 16, 0))
-
-    def take_cost(self) -> Counter[str]:
-        """Requests, cache hits and tokens of all ranks since the last call."""
-        cost = sum(self.ranks.gather(self.services.counts), Counter[str]())
-        self.services.counts.clear()
-        return cost
+        self.services = Services(len(ranks.my_slice(range(s.concurrency))), s.timeout, s.retries)
+        self.cache = Cache(Path(s.cache_dir).expanduser() / "replies", s.cache, self.services.counts)
+        self.fingerprints = other_model_digests(s)  # by flag, so that a resumed run notices changed files
+        self.tools, self.judge = self._open_tools(), self._open_judge()
+        self.swapped = {role: self.open(role) for role in ("planner", "synthesizer") if getattr(s, f"{role}_model")}
+        styles = dict.fromkeys(ROLES, s.prompts) | {role: prompt_settings(s, role).prompts for role in self.swapped}
+        self.prompts = Prompts(s.agent, styles, self.tools.describe())
 
     def run(
         self,
-        policy: Policy | None,
+        policy: PolicyOrTeacher,
         jobs: Sequence[Job],
         settings: Settings | None = None,
         rubric: bool = False,
@@ -130,7 +99,7 @@ class Runner:
     async def _play(
         self,
         episode: Episode,
-        policy: Policy | None,
+        policy: PolicyOrTeacher,
         settings: Settings,
         seed: int,
         rubric: bool,
@@ -148,14 +117,12 @@ class Runner:
             if rubric:  # judged while the episode goes on
                 judging.append(asyncio.create_task(score(turn, len(episode.turns) - 1)))
 
-        teacher = Teacher(episode, settings.max_rounds)
-        policies = {role: self.swapped.get(role, policy) or teacher for role in ROLES}
-        if teacher in policies.values() and not episode.question.hops:
-            raise UserError(f"the scripted teacher follows gold hops, and question {episode.question.id} has none")
-        stage = Stage(episode, policies, self.tools, self.prompts, settings, seed, turn_done)
+        named = dict.fromkeys(ROLES, policy) | self.swapped
+        policies = {role: Teacher(episode, settings.max_rounds) if p == "teacher" else p for role, p in named.items()}
+        player = Player(episode, policies, self.tools, self.prompts, settings, seed, turn_done)
         try:
             try:
-                await AGENTS[episode.agent](stage)
+                await AGENTS[episode.agent](player)
             except ContextFull:
                 episode.end = "context_full"
             if episode.question.answers:
@@ -163,6 +130,50 @@ class Runner:
         except ServiceDown as error:
             episode.end, episode.error = "failed", str(error)
         await asyncio.gather(*judging)
+
+    def _open_tools(self) -> Tools:
+        s, folder = self.settings, Path(self.settings.cache_dir).expanduser()
+        source: Index | Web
+        if s.search == "local":
+            index = build_index(Path(s.corpus) if s.corpus else world_file(folder, "corpus"), folder / "indexes")
+            source, self.fingerprints["corpus"] = Index(index), index.name.split("-")[0]
+        else:
+            source = Web(s, self.services, self.cache)
+        extractor = self._open_helper("extractor") if s.extractor_model else None
+        tools = Tools(s, source, self.cache, extractor, overlap=has_gpu(s))
+        self.loop.run_until_complete(tools.check())
+        return tools
+
+    def _open_judge(self) -> Judge:
+        s, rubrics = self.settings, Path(self.settings.rubrics or RUBRICS)
+        if s.judge == "rule":
+            return RuleJudge()
+        self.fingerprints["rubrics"] = digest([file_digest(path) for path in sorted(rubrics.glob("*.toml"))])
+        return LLMJudge(self._open_helper("judge"), f"{model_digest(s.judge)} {s.judge_api_model}", self.cache, rubrics)
+
+    def _open_helper(self, use: str) -> Policy:
+        helper = open_policy(self.settings, use, HELPER_SAMPLING, self.services)
+        if helper == "teacher":
+            raise UserError(f"the scripted teacher can't be the {use}")
+        if self.cache.mode != "replay":
+            self._check(helper)
+        return helper
+
+    def open(self, use: str) -> PolicyOrTeacher:
+        """What the flags name as the model, the planner or the synthesizer."""
+        self._check(policy := open_policy(self.settings, use, self.settings.sampling, self.services))
+        return policy
+
+    def _check(self, policy: PolicyOrTeacher) -> None:
+        """One small request to a server, so that a bad key stops the run at its start."""
+        if isinstance(policy, RemotePolicy):
+            self.loop.run_until_complete(policy.respond(Turn("helper", [Message("user", "Say OK.")]), 16, 0))
+
+    def take_cost(self) -> Counter[str]:
+        """Requests, cache hits and tokens of all ranks since the last call."""
+        cost = sum(self.ranks.gather(self.services.counts), Counter[str]())
+        self.services.counts.clear()
+        return cost
 
 
 async def _all(work: Iterable[Awaitable[None]], return_exceptions: bool = False) -> None:

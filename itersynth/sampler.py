@@ -43,7 +43,7 @@ class Request:
     lease: Lease
 
     def __init__(self, prompt: list[int], max_tokens: int, seed: int) -> None:
-        self.prompt, self.tokens, self.most = prompt, list(prompt), len(prompt) + max_tokens
+        self.prompt, self.tokens, self.max_length = prompt, list(prompt), len(prompt) + max_tokens
         self.logprobs: list[float] = []
         self.rng = random.Random(seed)
 
@@ -67,11 +67,12 @@ class Sampler:
             self.graphs = DecodeGraphs(model, self.cache, self.draw, window)
 
     def add(self, request: Request) -> None:
-        if not 0 < len(request.prompt) < request.most <= self.window:
+        if not 0 < len(request.prompt) < request.max_length <= self.window:
             raise ValueError(f"a request needs a prompt and room for a reply, within {self.window} tokens")
         self.waiting.append(request)
 
     def generate(self, requests: list[Request]) -> None:
+        """A fixed batch, to its end. Episodes go through local_policy.py, which calls `add` and `step` itself."""
         for request in requests:
             self.add(request)
         while self.waiting or self.running:
@@ -94,7 +95,7 @@ class Sampler:
             row.lease.filled = len(row.tokens)
             row.tokens.append(token)
             row.logprobs.append(logprob)
-            if token in self.stops or len(row.tokens) == row.most:
+            if token in self.stops or len(row.tokens) == row.max_length:
                 self.cache.close(row.lease)
                 self.running.remove(row)
                 finished.append(row)
@@ -106,7 +107,9 @@ class Sampler:
         prefill = 0
         while self.waiting and len(self.running) < MAX_ROWS and prefill < MAX_PREFILL:
             request = self.waiting[0]
-            request.lease = self.cache.open(request.tokens, request.most)
+            request.lease = self.cache.open(request.tokens, request.max_length)
+            # Thanks to the spare blocks, no request is put back in the step that admits it. Others may already
+            # count on the blocks that it is about to compute.
             if not self.cache.extend(request.lease, request.tokens, spare=len(self.running)):
                 self.cache.close(request.lease)
                 break
@@ -138,6 +141,6 @@ class Sampler:
         logits = self.model(
             *torch.from_numpy(np.array([tokens, positions])).to(device),
             lambda layer, q, k, v: attention(layer, q, *self.cache.write(layer, slots, k, v)),
-            lambda states, logits: logits(states[last]),
+            lambda states, head: head(states[last]),
         )
         return self.draw(logits, torch.from_numpy(uniform).to(device))

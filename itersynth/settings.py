@@ -14,8 +14,10 @@ from urllib.parse import urlsplit
 from itersynth.card import CARD, card_of, is_server, locate
 from itersynth.errors import UserError
 from itersynth.flags import dashed, flag
+from itersynth.policy import Sampling
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "itersynth")
+EVAL_RESAMPLES = 2  # times that evaluation draws a malformed action again
 # Where the benchmarks' answers are published.
 BLOCKED = ("huggingface.co/datasets", "huggingface.co/spaces", "hf.co/datasets", "browsecomp", "xbench", "gaia-bench")
 
@@ -23,16 +25,16 @@ BLOCKED = ("huggingface.co/datasets", "huggingface.co/spaces", "hf.co/datasets",
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     model: str = flag("tiny", "a folder, a hub name, tiny or, except in training, teacher or a chat server's base URL")
-    out: str = flag("", "folder for the results [runs/ and the script's name]", free=True)
+    out: str = flag("", "folder for the results [runs/ and the script's name]", may_change=True)
     seed: int = flag(0, "decides the order of the data and every sampled token", low=None)
     dtype: str = flag(
-        "auto", "of the arithmetic; auto is bfloat16 on a GPU, else float32", choices=("auto", "float32", "bfloat16")
+        "auto", "precision; auto is bfloat16 on a GPU, else float32", choices=("auto", "float32", "bfloat16")
     )
     agent: str = flag("itersynth", "the loop to run", choices=("itersynth", "iterresearch", "react"))
     prompts: str = flag("full", "brief leaves out the instructions, for a tuned model", choices=("full", "brief"))
     thinking: bool = flag(True, "let a model that can think do so")
     max_context: int = flag(32768, "tokens in a prompt and its reply, up to the model's own limit", low=16)
-    cache_dir: str = flag(str(CACHE), "for search indexes, tool replies and verdicts", free=True)
+    cache_dir: str = flag(str(CACHE), "for search indexes, tool replies and verdicts", may_change=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,20 +42,24 @@ class AgentFlags:
     data: str = flag("", "a file of questions [the generated world]")
     limit: int = flag(0, "use only the first questions; 0 is all")
     max_rounds: int = flag(30, "tool calls before the model is told to answer")
-    max_new_tokens: int = flag(0, "in one reply; 0 is 8,192 where a summary is written, else 4,096")
-    temperature: float = flag(0.6, "0 is greedy")
-    top_k: int = flag(20, "0 is off")
-    top_p: float = flag(0.95, "1 is off", low=1e-6, high=1)
+    max_new_tokens: int = flag(0, "tokens in one reply; 0 is 8,192 where a summary is written, else 4,096")
+    temperature: float = flag(0.6, "sampling temperature; 0 is greedy")
+    top_k: int = flag(20, "sample from this many likeliest tokens; 0 is off")
+    top_p: float = flag(0.95, "sample from the likeliest tokens that sum to this; 1 is off", low=1e-6, high=1)
     resample_malformed: int = flag(0, "times to draw a malformed action again")
     resample_unanswered: int = flag(0, "times to rerun an episode that gave no answer")
     repair: bool = flag(False, "mend a tool call that is nearly right and go on; for a teacher")
     api_model: str = flag("", "the model's name on the --model server")
     planner_model: str = flag("", "role swap: another model as the Planner, given as for --model")
-    planner_api_model: str = flag("", "its name on a server")
+    planner_api_model: str = flag("", "the planner's name on its server")
     synthesizer_model: str = flag("", "role swap: another model as the Synthesizer")
-    synthesizer_api_model: str = flag("", "its name on a server")
-    in_flight: int = flag(256, "episodes that each rank runs at once", low=1, free=True)
-    kv_cache_gb: float = flag(40.0, "cap on the KV cache; free memory caps it too, and a CPU uses 2 at most", free=True)
+    synthesizer_api_model: str = flag("", "the synthesizer's name on its server")
+    in_flight: int = flag(256, "episodes that each rank runs at once", low=1, may_change=True)
+    kv_cache_gb: float = flag(40.0, "cap on the KV cache, within free memory; 2 at most on a CPU", may_change=True)
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_k, self.top_p)
 
     def reply_limit(self, role: str) -> int:
         return self.max_new_tokens or (8192 if role in ("synthesizer", "researcher") else 4096)
@@ -63,30 +69,30 @@ class AgentFlags:
 class ToolFlags:
     corpus: str = flag("", "a file of passages, for local search [the generated world's]")
     search: str = flag("local", "the search engine", choices=("local", "serper", "searxng", "retriever"))
-    search_url: str = flag("", "its base URL; Serper has a default")
+    search_url: str = flag("", "the search engine's base URL; Serper has a default")
     tools: tuple[str, ...] = flag((), "any of search, visit, scholar and python [search, and visit where possible]")
     results: int = flag(5, "hits for each query", low=1)
-    snippet_chars: int = flag(1000, "of each hit", low=1)
-    page_chars: int = flag(20000, "of a visited page, after extraction", low=1)
+    snippet_chars: int = flag(1000, "characters kept of each hit", low=1)
+    page_chars: int = flag(20000, "characters kept of a visited page, after extraction", low=1)
     reader_url: str = flag("https://r.jina.ai", "the Jina Reader that fetches web pages")
     extractor_model: str = flag("", "a model that keeps what serves the goal of a visit [keep the best paragraphs]")
-    extractor_api_model: str = flag("", "its name on a server")
+    extractor_api_model: str = flag("", "the extractor's name on its server")
     block: tuple[str, ...] = flag(BLOCKED, "URLs that contain any of these are neither shown nor read")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceFlags:
     judge: str = flag("rule", "rule, or an LLM judge, given as for --model")
-    judge_api_model: str = flag("", "its name on a server")
+    judge_api_model: str = flag("", "the judge's name on its server")
     rubrics: str = flag("", "a folder with your own planner.toml and synthesizer.toml, for the LLM judge")
     cache: str = flag(
-        "off", "store tool replies and verdicts; replay sends no request", choices=("on", "off", "replay"), free=True
+        "off", "store tool replies and verdicts; replay sends nothing", choices=("on", "off", "replay"), may_change=True
     )
-    concurrency: int = flag(64, "requests in flight, over the whole job", low=1, free=True)
+    concurrency: int = flag(64, "requests in flight, over the whole job", low=1, may_change=True)
     timeout: float = flag(
-        600.0, "seconds for a model's reply; a search gets 60 at most, a page 120", low=0.01, free=True
+        600.0, "seconds for a model's reply; a search gets 60 at most, a page 120", low=0.01, may_change=True
     )
-    retries: int = flag(6, "of a request that failed, with waits that double from half a second", free=True)
+    retries: int = flag(6, "further tries of a failed request, after waits that double from 0.5 s", may_change=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,13 +119,13 @@ class CollectFlags(Settings):
 @dataclass(frozen=True, kw_only=True)
 class TrainFlags(ModelFlags):
     optimizer: str = flag("adamw", "muon is for training from random weights", choices=("adamw", "muon"))
-    weight_decay: float = flag(0.1, "of the matrices")
-    max_grad_norm: float = flag(1.0, "gradients are clipped to this", low=1e-9)
+    weight_decay: float = flag(0.1, "weight decay of the matrices; norms have none")
+    max_grad_norm: float = flag(1.0, "gradients are clipped to this norm", low=1e-9)
     micro_batch_tokens: int = flag(
-        0, "a longer sample goes alone, with activations recomputed; 0 is 4,096 on a GPU, else 1,024", free=True
+        0, "tokens in a pass; a longer sample goes alone, recomputed. 0 is 4,096 on a GPU, else 1,024", may_change=True
     )
-    save_every: int = flag(10, "steps between checkpoints; 0 saves at the end only", free=True)
-    keep_checkpoints: int = flag(2, "older ones are deleted", low=1, free=True)
+    save_every: int = flag(10, "steps between checkpoints; 0 saves at the end only", may_change=True)
+    keep_checkpoints: int = flag(2, "how many to keep; older ones are deleted", low=1, may_change=True)
 
 
 S = TypeVar("S", bound=ModelFlags)

@@ -3,6 +3,7 @@
 import sys
 
 from itersynth.episode import Action, Episode, Hop, Message, Turn
+from itersynth.errors import UserError
 from itersynth.matching import shows
 from itersynth.parsing import render_action
 from itersynth.policy import estimate_tokens
@@ -14,6 +15,8 @@ class Teacher:
     window = sys.maxsize
 
     def __init__(self, episode: Episode, max_rounds: int) -> None:
+        if not episode.question.hops:
+            raise UserError(f"the scripted teacher follows gold hops, and question {episode.question.id} has none")
         self.episode, self.max_rounds = episode, max_rounds
 
     def count(self, messages: list[Message]) -> int:

@@ -15,9 +15,10 @@ from itersynth.attention import SpanAttention
 from itersynth.card import locate
 from itersynth.chat import Chat
 from itersynth.distributed import Ranks, compute_dtype, local_device
+from itersynth.errors import UserError
 from itersynth.losses import grpo_loss, gspo_loss, kl_penalty, sft_loss, token_logprobs
 from itersynth.model import Model
-from itersynth.packing import Batch, Sample, plan
+from itersynth.packing import Batch, Sample, split_micro_batches
 from itersynth.settings import TrainFlags
 from itersynth.weights import empty_model, frozen_model, read_config, read_weights
 
@@ -25,9 +26,9 @@ from itersynth.weights import empty_model, frozen_model, read_config, read_weigh
 def batch_logprobs(model: Model, batch: Batch, temperature: float, recompute: bool = False) -> tuple[Tensor, Tensor]:
     """log π(token) and the entropy, for each response token. No other position reaches the head."""
 
-    def readout(states: Tensor, logits: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    def readout(states: Tensor, head: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         chosen = states.index_select(0, batch.predictors)
-        return token_logprobs(chosen, logits, batch.targets, temperature, model.vocabulary)
+        return token_logprobs(chosen, head, batch.targets, temperature, model.vocabulary)
 
     attention = SpanAttention(batch.spans, model.config.num_key_value_heads, batch.tokens.device)
     logprobs, entropy = model(batch.tokens, batch.positions, attention, readout, recompute)
@@ -36,7 +37,9 @@ def batch_logprobs(model: Model, batch: Batch, temperature: float, recompute: bo
 
 class Trainer:
     def __init__(self, settings: TrainFlags, ranks: Ranks, loss: str, temperature: float = 1.0, kl: float = 0) -> None:
-        """`loss` is sft, grpo or gspo; `kl` is β."""
+        """`kl` is β."""
+        if loss not in ("sft", "grpo", "gspo"):
+            raise UserError(f"the loss is sft, grpo or gspo, not {loss}")
         ranks.connect()
         self.settings, self.ranks, self.loss, self.temperature, self.kl = settings, ranks, loss, temperature, kl
         self.device, self.dtype = local_device(), compute_dtype(settings.dtype)
@@ -105,18 +108,23 @@ class Trainer:
             if mine:
                 totals.update(self.backward(samples, mine))
                 totals.update(self._step(lr))
-        # Each figure is a total over what it is a mean of.
-        means = {"loss": "updates", "gradient_norm": "updates", "entropy": "trained_tokens"}
+
+        def mean(name: str, over: str) -> float:
+            return totals[name] / max(1, totals[over])
+
+        row: dict[str, float] = {name: totals[name] for name in ("trained_tokens", "updates", "non_finite_updates")}
+        row |= {"loss": mean("loss", "updates"), "gradient_norm": mean("gradient_norm", "updates")}
+        row["entropy"] = mean("entropy", "trained_tokens")
         if self.loss != "sft":
-            means |= {"clip_share": "turns" if self.loss == "gspo" else "trained_tokens"}
-            means |= {"sampler_gap": "trained_tokens", "kl": "trained_tokens"}
-        counts = {name: totals[name] for name in ("trained_tokens", "updates", "non_finite_updates")}
-        return {name: totals[name] / max(1, totals[count]) for name, count in means.items()} | counts
+            row["clip_share"] = mean("clipped", "turns" if self.loss == "gspo" else "trained_tokens")
+            row |= {"sampler_gap": mean("sampler_gap", "trained_tokens"), "kl": mean("kl", "trained_tokens")}
+        return row
 
     def micro_batches(self, samples: Sequence[Sample]) -> list[Batch]:
         # Without a KL term, a turn with advantage 0 has no gradient. It still counts in the means.
         useful = [sample for sample in samples if sample.advantage or self.kl]
-        return [Batch(part, self.device) for part in plan(useful, self.budget, self.ranks.size)[self.ranks.rank]]
+        mine = split_micro_batches(useful, self.budget, self.ranks.size)[self.ranks.rank]
+        return [Batch(part, self.device) for part in mine]
 
     def backward(self, samples: Sequence[Sample], batches: Sequence[Batch]) -> Counter[str]:
         """Accumulate the gradient of the loss over `samples`, of which this rank computes `batches`."""
@@ -131,11 +139,10 @@ class Trainer:
             else:
                 old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
                 # The mean is over the whole step, across ranks and micro-batches: tokens for GRPO, turns for GSPO.
-                function, count = (gspo_loss, len(samples)) if self.loss == "gspo" else (grpo_loss, all_tokens)
-                total, sums["clip_share"] = function(
-                    logprobs, old, batch.sampler_logprobs, batch.advantages, batch.turn
-                )
-                loss, sums["sampler_gap"] = total / count, (old - batch.sampler_logprobs).abs().sum()
+                function, count = {"grpo": (grpo_loss, all_tokens), "gspo": (gspo_loss, len(samples))}[self.loss]
+                total, clipped = function(logprobs, old, batch.sampler_logprobs, batch.advantages, batch.turn)
+                loss = total / count
+                sums |= {"clipped": clipped, "sampler_gap": (old - batch.sampler_logprobs).abs().sum()}
             if reference is not None:
                 # L = L_policy + β · mean over response tokens of KL
                 sums["kl"] = kl_penalty(logprobs, reference)

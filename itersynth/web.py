@@ -13,7 +13,7 @@ from itersynth.services import Rejected, Services, api_key
 from itersynth.settings import Settings
 
 MAX_PAGE = 2**21  # characters kept of a page, before extraction
-PASSING = 422  # the reader's status for a site that timed out
+SITE_TIMED_OUT = 422  # the reader's status for a site that timed out
 
 
 class Web:
@@ -78,7 +78,7 @@ class Web:
         try:
             return Passage(*await (send() if fresh else self.cache.fetch("visit", url, send)))
         except Rejected as error:
-            if fresh or error.status != PASSING:
+            if fresh or error.status != SITE_TIMED_OUT:
                 raise
             return Passage("", address, "Not read: the site did not answer.")  # outside the cache: it may next time
 
@@ -106,7 +106,7 @@ def _jina(reply: Any) -> Passage:
     page = reply["data"]
     text, warning = as_text(page.get("content"))[:MAX_PAGE], as_text(page.get("warning"))
     if re.search(r"returned error (429|5\d\d)", warning):
-        raise Rejected("visit", PASSING, warning)
+        raise Rejected("visit", SITE_TIMED_OUT, warning)
     if "returned error" in warning:  # the target's 404 arrives as a 200
         text = f"Not read: {warning}"
     elif "captcha" in warning.lower():  # only the reader's guess, so the text stays

@@ -45,5 +45,5 @@ def gradients(folder, ranks):
 if __name__ == "__main__":
     ranks = Ranks()
     results = gradients(sys.argv[1], ranks)
-    ranks.first(lambda: torch.save(results, sys.argv[2]))
+    ranks.on_rank_zero(lambda: torch.save(results, sys.argv[2]))
     ranks.close()

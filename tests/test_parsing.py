@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from itersynth.episode import Action
 from itersynth.filtering import SIGNATURES
-from itersynth.matching import specifics
+from itersynth.matching import names_and_numbers
 from itersynth.parsing import parse_step, parse_summary, render_action, repair
 
 SEARCH = Action("search", {"query": ["x"]})
@@ -117,5 +117,5 @@ def test_100_000_mutations_crash_no_parser():
 def test_a_megabyte_of_unclosed_tags_does_not_hang(unit):
     """Not a benchmark: linear work takes a fraction of a second here, and quadratic work takes hours."""
     text, start = "x" + unit * (10**6 // len(unit)) + "x", time.process_time()
-    assert parse_all(text)[1] is None and len(specifics(text)) <= 1
+    assert parse_all(text)[1] is None and len(names_and_numbers(text)) <= 1
     assert time.process_time() - start < 60

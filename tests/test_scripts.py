@@ -12,7 +12,7 @@ import torch
 from helpers import ROOT, SMALL_RUN, chat_reply, lines, script, torchrun, write
 from transformers import AutoModelForCausalLM
 
-from itersynth.advantages import pooled_advantages
+from itersynth.advantages import ALGORITHMS, pooled_advantages
 from itersynth.card import TINY
 from itersynth.chat import Chat
 from itersynth.errors import UserError
@@ -209,6 +209,12 @@ def test_sft_on_two_agents_remembers_the_one_that_is_named(tmp_path):
         script("train_sft", *flags, "--agent", "iterresearch", "--out", tmp_path / "out")
     script("train_sft", *flags, "--agent", "react", "--out", tmp_path / "out")
     assert resolve(Settings, {"model": str(tmp_path / "out/final")}, "eval").agent == "react"
+
+
+def test_a_reward_that_reads_a_rubric_nobody_scored_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setitem(ALGORITHMS, "rdpo", ALGORITHMS["rdpo"]._replace(rubric=False))
+    with pytest.raises(UserError, match="set rubric=True"):
+        script("train_rdpo", "--steps", 1, "--batch-size", 2, "--eval-limit", 0, "--out", tmp_path)
 
 
 def test_help_needs_no_torch():

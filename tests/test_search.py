@@ -92,7 +92,7 @@ def test_a_world_is_seeded_and_its_splits_share_no_fact():
 def test_the_teacher_solves_long_chains_from_what_search_returns(tmp_path, agent):
     World(people=3000, min_hops=12, max_hops=12, train=5, test=0).write(tmp_path)
     runner = Runner(Settings(model="teacher", agent=agent, corpus=str(tmp_path / "corpus.jsonl")), Ranks())
-    for episode in runner.run(None, [Job(q, 0, 0) for q in read_questions(tmp_path / "train.jsonl")]):
+    for episode in runner.run("teacher", [Job(q, 0, 0) for q in read_questions(tmp_path / "train.jsonl")]):
         results = [turn.observation for turn in episode.turns if turn.observation]
         assert episode.correct and all(shows(*pair) for pair in zip(results, episode.question.hops, strict=True))
 
@@ -102,6 +102,6 @@ def test_the_teacher_does_not_know_what_search_does_not_find(corpus, tmp_path):
     (question,) = read_questions(
         write(tmp_path / "q.jsonl", [{"question": "?", "answer": "Black Forest", "hops": hops}])
     )
-    (episode,) = Runner(Settings(model="teacher", corpus=str(corpus)), Ranks()).run(None, [Job(question, 0, 0)])
+    (episode,) = Runner(Settings(model="teacher", corpus=str(corpus)), Ranks()).run("teacher", [Job(question, 0, 0)])
     assert [turn.action.name for turn in episode.turns if turn.action] == ["search", "visit", "answer"]
     assert not episode.correct and not any("Forest" in turn.response for turn in episode.turns)

@@ -10,7 +10,8 @@ from itersynth.card import TINY
 from itersynth.chat import Chat
 from itersynth.checkpoint import export_final
 from itersynth.distributed import Ranks
-from itersynth.packing import Batch, Sample, plan
+from itersynth.errors import UserError
+from itersynth.packing import Batch, Sample, split_micro_batches
 from itersynth.policy import Sampling
 from itersynth.sampler import Request, Sampler
 from itersynth.settings import TrainFlags
@@ -60,6 +61,21 @@ def test_raw_gradients_equal_a_naive_reference(checkpoint, tmp_path, ranks):
 
 def trainer_for(checkpoint, loss="grpo", **settings):
     return Trainer(TrainFlags(model=str(checkpoint), **{"dtype": "float32"} | settings), Ranks(), loss, TEMPERATURE)
+
+
+def test_bfloat16_gradients_are_near_the_naive_reference(checkpoint):
+    """On a GPU, this is the flash kernel that real training uses, with grouped heads and a shared beginning."""
+    trainer, batch = trainer_for(checkpoint, dtype="bfloat16"), samples(9, "grpo")
+    trainer.backward(batch, trainer.micro_batches(batch))
+    theirs = naive_gradients(checkpoint, "grpo", 0, 9)
+    for name, parameter in trainer.model.named_parameters():
+        expected = torch.cat([theirs[stored] for stored in stored_names(name)])
+        assert (parameter.grad.full_tensor().cpu() - expected).norm() < 0.05 * expected.norm(), name
+
+
+def test_an_unknown_loss_is_refused(checkpoint):
+    with pytest.raises(UserError, match="not ppo"):
+        trainer_for(checkpoint, "ppo")
 
 
 def draw_samples(model):
@@ -117,7 +133,7 @@ def test_packing_shares_beginnings():
 def test_a_plan_keeps_every_sample_within_budget_and_balances_the_ranks(ranks):
     rng = random.Random(0)
     many = [Sample([i] * rng.randint(5, 120), [0]) for i in range(400)]
-    shares = plan(many, 1000, ranks)
+    shares = split_micro_batches(many, 1000, ranks)
     assert sorted(s.prompt[0] for share in shares for part in share for s in part) == list(range(400))
     sizes = [[sum(len(s.inputs) for s in part) for part in share] for share in shares]
     assert len({len(share) for share in sizes}) == 1 and max(map(max, sizes)) <= 1000

@@ -2,16 +2,15 @@
 
 from urllib.parse import urlsplit
 
-from itersynth.card import is_server, locate
+from itersynth.card import is_server, locate, model_digest
 from itersynth.distributed import compute_dtype, local_device
-from itersynth.errors import UserError
-from itersynth.policy import Policy, Sampling
+from itersynth.policy import PolicyOrTeacher, Sampling
 from itersynth.remote_policy import RemotePolicy
 from itersynth.services import Services, api_key
 from itersynth.settings import ModelFlags, Settings, resolve
 
 
-def _cast(s: Settings) -> dict[str, tuple[str, str]]:
+def _models(s: Settings) -> dict[str, tuple[str, str]]:
     """For each use, the model and its name on a server."""
     return {
         "model": (s.model, s.api_model),
@@ -22,35 +21,34 @@ def _cast(s: Settings) -> dict[str, tuple[str, str]]:
     }
 
 
-def _local_models(settings: Settings) -> int:
-    return sum(model not in ("", "teacher") and not is_server(model) for model, _ in _cast(settings).values())
+def other_model_digests(settings: Settings) -> dict[str, str]:
+    flags = "planner_model", "synthesizer_model", "extractor_model", "judge"
+    return {name: model_digest(model) for name in flags if (model := getattr(settings, name)) not in ("", "rule")}
 
 
 def has_gpu(settings: Settings) -> bool:
-    return _local_models(settings) > 0 and local_device().type == "cuda"
+    local = [model not in ("", "teacher") and not is_server(model) for model, _ in _models(settings).values()]
+    return any(local) and local_device().type == "cuda"  # without a local model, torch is never imported
 
 
 def _key(settings: Settings, use: str) -> str:
     """JUDGE_API_KEY and the like. OPENAI_API_KEY stands in for one host only: OpenAI's, else the first named."""
-    hosts = {use: urlsplit(model).netloc for use, (model, _) in _cast(settings).items() if is_server(model)}
+    hosts = {use: urlsplit(model).netloc for use, (model, _) in _models(settings).items() if is_server(model)}
     owner = "api.openai.com" if "api.openai.com" in hosts.values() else next(iter(hosts.values()))
     return api_key(f"{use.upper()}_API_KEY") or (api_key("OPENAI_API_KEY") if hosts[use] == owner else "")
 
 
-def habits(settings: Settings, use: str) -> ModelFlags:
+def prompt_settings(settings: Settings, use: str) -> ModelFlags:
     """The prompts and thinking mode for this use. The flags speak for --model; any other goes by its own card."""
-    model = _cast(settings)[use][0]
+    model = _models(settings)[use][0]
     return settings if model in (settings.model, "teacher") else resolve(ModelFlags, {"model": model}, use)
 
 
-def open_policy(settings: Settings, use: str, sampling: Sampling, services: Services) -> Policy | None:
-    """None stands for the scripted teacher, which is made anew for each episode."""
-    model, name = _cast(settings)[use]
-    thinking = habits(settings, use).thinking
+def open_policy(settings: Settings, use: str, sampling: Sampling, services: Services) -> PolicyOrTeacher:
+    model, name = _models(settings)[use]
+    thinking = prompt_settings(settings, use).thinking
     if model == "teacher":
-        if use in ("judge", "extractor"):
-            raise UserError(f"the scripted teacher can't be the {use}")
-        return None
+        return "teacher"
     if is_server(model):
         return RemotePolicy(services, use, model, name, _key(settings, use), sampling, thinking)
 

@@ -20,8 +20,8 @@ OUTPUTS = "episodes.jsonl episodes metrics.jsonl summary.json selected.jsonl che
 
 
 @contextmanager
-def claim(settings: ModelFlags, ranks: Ranks, contents: Mapping[str, str]) -> Iterator[Path]:
-    """Hold --out for this run. `contents` fingerprints what some settings point to: that must match, not the path."""
+def lock_run_folder(settings: ModelFlags, ranks: Ranks, fingerprints: Mapping[str, str]) -> Iterator[Path]:
+    """Hold --out for this run. For a setting that names a file, its fingerprint must match, and not the path."""
     out = Path(settings.out)
     lock = FileLock(out / ".lock")  # the system releases it however the process ends
 
@@ -33,8 +33,9 @@ def claim(settings: ModelFlags, ranks: Ranks, contents: Mapping[str, str]) -> It
             lock.acquire(blocking=False)
         except Timeout:
             raise UserError(f"another job is using {out}") from None
-        prints = {**contents, "model": model_digest(settings.model)}
-        now = {"format": FORMAT, "kind": type(settings).__name__, "settings": _plain(settings), "contents": prints}
+        contents = {**fingerprints, "model": model_digest(settings.model)}
+        # "kind" is stored, so a script's settings class must keep its name.
+        now = {"format": FORMAT, "kind": type(settings).__name__, "settings": _plain(settings), "contents": contents}
         # A start that produced nothing binds nobody.
         if any(path.is_dir() or path.stat().st_size for name in OUTPUTS for path in out.glob(name)):
             _compare(read_json(out / "settings.json"), now, settings)
@@ -46,7 +47,7 @@ def claim(settings: ModelFlags, ranks: Ranks, contents: Mapping[str, str]) -> It
                 leftover.unlink()
 
     try:
-        ranks.first(enter)
+        ranks.on_rank_zero(enter)
         shown = " ".join(f"{name}={value}" for name, value in vars(settings).items() if value not in ("", ()))
         ranks.print(textwrap.fill(f"Settings: {shown}", 120, subsequent_indent="  ", break_on_hyphens=False))
         yield out
@@ -69,7 +70,7 @@ def _compare(before: dict[str, Any], now: dict[str, Any], settings: ModelFlags) 
         if name in now["contents"] and name in before["contents"]:
             if before["contents"][name] != now["contents"][name]:
                 changes.append(f"{dashed(name)} has other content" + (f" (it was {old})" if old != new else ""))
-        elif old != new and not field.metadata["free"]:
+        elif old != new and not field.metadata["may_change"]:
             changes.append(f"{dashed(name)} was {old}, now {new}")
     if changes:
         raise UserError(f"{settings.out} holds a different run: {'; '.join(changes)}. Choose another --out")
