@@ -73,6 +73,11 @@ def test_bfloat16_gradients_are_near_the_naive_reference(checkpoint):
         assert (parameter.grad.full_tensor().cpu() - expected).norm() < 0.05 * expected.norm(), name
 
 
+def test_a_collective_waits_days_for_a_slow_rank():
+    Ranks().connect()
+    assert torch.distributed.group.WORLD._get_backend(torch.device("cpu")).options._timeout.days == 7
+
+
 def test_an_unknown_loss_is_refused(checkpoint):
     with pytest.raises(UserError, match="not ppo"):
         trainer_for(checkpoint, "ppo")
