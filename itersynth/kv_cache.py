@@ -40,9 +40,9 @@ class KVCache:
         keys, values = self.layers[layer]
         return keys.index_copy_(0, slots, k), values.index_copy_(0, slots, v)
 
-    def open(self, tokens: list[int], most: int) -> Lease:
+    def open(self, tokens: list[int], max_length: int) -> Lease:
         """A lease on the longest cached beginning of `tokens`, short of the last: its logits are needed."""
-        lease = Lease(np.empty(most + BLOCK, np.int64))
+        lease = Lease(np.empty(max_length + BLOCK, np.int64))
         while lease.filled + BLOCK < len(tokens) and (prefix := _next_hash(lease, tokens)) in self.block_of:
             self._take(lease, self.block_of[prefix])
             lease.hashes.append(prefix)

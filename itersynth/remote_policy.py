@@ -53,9 +53,9 @@ class RemotePolicy:
                     break
                 if not OVERFLOW.search(error.text):
                     self._learn(error, body)
-                elif (
-                    max_tokens := max_tokens // 2
-                ) < MIN_REPLY:  # a server counts the longest reply against its window
+                elif max_tokens // 2 >= MIN_REPLY:
+                    max_tokens //= 2  # a server counts the longest reply against its window
+                else:
                     raise ContextFull from None
         turn.response, whole, usage = reply
         turn.prompt_tokens = usage.get("prompt_tokens") or self.count(turn.messages)

@@ -30,7 +30,8 @@ def write_report(out: Path) -> None:
     run: dict[str, Any] = {"name": out.resolve().name, "settings": settings, "sets": []}
     if (out / "metrics.jsonl").exists():
         rows = [row for _, row in json_lines(out / "metrics.jsonl")]
-        run["pooling"] = ALGORITHMS[settings["algorithm"]].pool.__name__.replace("_", " ")
+        pool = ALGORITHMS[settings["algorithm"]].pool
+        run["pooling"] = getattr(pool, "__name__", "by a rule of your own").replace("_", " ")
         shown = {row["step"] for row in _spread(rows, POINTS)}
         run["metrics"] = [row for row in rows if row["step"] in shown or "eval_accuracy" in row]
         paths = [path for row in rows if (path := out / "episodes" / f"step-{row['step']}.jsonl").exists()]
