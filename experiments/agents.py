@@ -4,7 +4,7 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from experiments.plots import interval, minus, plot, table
+from experiments.plots import by_seed, interval, minus, plot, table
 from experiments.runs import RUNS, SEEDS, TEACHER, run, score, scored, seeded, summary
 from itersynth.agents import AGENTS
 from itersynth.records import json_lines
@@ -23,7 +23,7 @@ def world(name: str, split: str, **settings: Any) -> str:
 def agents() -> None:
     """For each seed, the bundled model is taught all three agents further, on the same questions, with room for all."""
     chains, limits, context, seeds = (2, 4, 6, 8), (2, 4, 8, 16), 320, SEEDS[:3]
-    taught = {"may_change": world("taught", "train", seed=2, people=1152, min_hops=1, max_hops=8, train=1000)}
+    taught = {"free": world("taught", "train", seed=2, people=1152, min_hops=1, max_hops=8, train=1000)}
     for n in chains:  # so that it also learns to answer when it is told to
         taught[f"forced-{n}"] = world(f"forced-{n}", "train", seed=4, min_hops=n, max_hops=n, train=50)
         taught[f"forced-{n}"] += f" --max-rounds {n}"
@@ -56,14 +56,13 @@ def agents() -> None:
     ]
     table(["Agent", "Hops", *(f"{r} rounds" for r in limits), "Mean peak context", "Tokens", "Context full"], rows)
     panels = {
-        name: {a: [[(n, figure(read, a, n)[i]) for n in chains] for i in range(len(seeds))] for a in arms}
-        for name, read in figures.items()
+        name: {a: by_seed(chains, [figure(read, a, n) for n in chains]) for a in arms} for name, read in figures.items()
     }
     plot("agents", "hops", panels)
 
 
 def transfer() -> None:
-    """Half of ReAct's episodes are replaced. Both arms start from the copy drills, and have seen no agent."""
+    """Half of ReAct's episodes are replaced. All arms start from the copy drills, and have seen no agent."""
     count, budgets = 2000, (100, 200, 400)
     taught = world("transfer", "train", seed=3, people=1152, min_hops=1, max_hops=3, train=count)
     run({"blank": "itersynth.make_tiny"})
@@ -88,5 +87,5 @@ def transfer() -> None:
         for steps, own, replaced, dropped in zip(budgets, *results.values(), strict=True)
     ]
     table(["Steps", "Own", "Half replaced", "Half dropped", "Replaced − own", "Replaced − dropped"], rows)
-    lines = {m: [list(zip(budgets, seed, strict=True)) for seed in zip(*results[m], strict=True)] for m in mixes}
+    lines = {m: by_seed(budgets, results[m]) for m in mixes}
     plot("transfer", "SFT steps", {"ReAct's accuracy": lines})

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median, pstdev
 
-from experiments.plots import interval, minus, plot, table
+from experiments.plots import by_seed, interval, minus, plot, table
 from experiments.runs import RUNS, SEEDS, TEACHER, metrics, run, score, scored, seeded, summary
 from itersynth.episode import ROLES, read_episodes
 from itersynth.storage import write_lines
@@ -45,12 +45,12 @@ def curves(arm: str, figure: str = "eval_accuracy") -> list[list[tuple[int, floa
     return [[(row["step"] * EPISODES_A_STEP, row[figure]) for row in log if figure in row] for log in logs]
 
 
-def first(arm: str, figure: str = "eval_accuracy") -> list[float]:
-    return [curve[0][1] for curve in curves(arm, figure)]
+def first(arm: str) -> list[float]:
+    return [curve[0][1] for curve in curves(arm)]
 
 
-def final(arm: str, figure: str = "eval_accuracy") -> list[float]:
-    return [curve[-1][1] for curve in curves(arm, figure)]
+def final(arm: str) -> list[float]:
+    return [curve[-1][1] for curve in curves(arm)]
 
 
 def episodes_needed(curve: Sequence[tuple[int, float]]) -> float | None:
@@ -88,7 +88,7 @@ def default() -> None:
         rows.append(
             [str(ranks), str(seed), f"{before['eval_accuracy']:.1%} → {after['eval_accuracy']:.1%}"]
             + [f"{before['eval_malformed_turns']} → {after['eval_malformed_turns']}"]
-            + [f"{first:.2f} → {last:.2f}" for first, last in rubrics]
+            + [f"{early:.2f} → {late:.2f}" for early, late in rubrics]
         )
     table(["Ranks", "Seed", "Held-out accuracy", "Malformed turns", "Planner's rubric", "Synthesizer's rubric"], rows)
     names = [f"default/2-{seed}" for seed in range(3)]
@@ -96,11 +96,11 @@ def default() -> None:
     accuracy = summary("default/sft-eval/0")["accuracy"]
     print(f"SFT continued for {seconds:.0f} s ({steps} steps): {accuracy:.1%}")
     figures = {"held-out, T = 0.6": "eval_accuracy", "training batch, T = 1": "accuracy"}
-    curves = {
+    lines = {
         label: [[(row["step"], row[f]) for row in metrics(n) if f in row and row["step"] % 5 == 0] for n in names]
         for label, f in figures.items()
     }
-    plot("default", "step", {"accuracy": curves})
+    plot("default", "step", {"accuracy": lines})
 
 
 def pools() -> None:
@@ -150,7 +150,7 @@ def sparsity() -> None:
     pairs = zip(shares, *results.values(), strict=True)
     rows = [[f"{share:g}", interval(m), interval(r), interval(minus(r, m))] for share, m, r in pairs]
     table(["Share", "`rdpo-mixed`", "`rdpo`", "Difference"], rows)
-    lines = {a: [list(zip(shares, seed, strict=True)) for seed in zip(*results[a], strict=True)] for a in both}
+    lines = {a: by_seed(shares, results[a]) for a in both}
     plot("sparsity", "share of Planner turns with a rubric score", {"held-out accuracy": lines})
 
 

@@ -28,6 +28,11 @@ def minus(a: Sequence[float], b: Sequence[float]) -> list[float]:
     return [x - y for x, y in zip(a, b, strict=True)]
 
 
+def by_seed(xs: Sequence[float], results: Sequence[Sequence[float]]) -> list[list[tuple[float, float]]]:
+    """From every seed's value at each x, to a curve for each seed."""
+    return [list(zip(xs, ys, strict=True)) for ys in zip(*results, strict=True)]
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     print("\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]), end="\n\n", flush=True)
 

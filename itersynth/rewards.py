@@ -29,8 +29,12 @@ def composite(group: Sequence[Episode], alpha: float, gamma: float) -> Rewards:
 
 
 def discounted(group: Sequence[Episode], alpha: float, gamma: float) -> Rewards:
-    # Discounted reward (EAPO):  r_{i,t} = γ^(T − t) · r_acc,i,  T the episode's rounds
-    return [[gamma ** (e.rounds - t) * r_acc(e) for t in e.round_numbers()] for e in group]
+    def rewards(episode: Episode) -> list[float | None]:
+        T = episode.rounds
+        # Discounted reward (EAPO):  r_{i,t} = γ^(T − t) · r_acc,i
+        return [gamma ** (T - t) * r_acc(episode) for t in episode.round_numbers()]
+
+    return [rewards(episode) for episode in group]
 
 
 def release(group: Sequence[Episode], alpha: float, gamma: float) -> Rewards:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from itersynth.agents import AGENTS, Player
 from itersynth.cache import Cache
-from itersynth.card import model_digest
 from itersynth.distributed import Ranks
 from itersynth.episode import ROLES, Episode, Message, Question, Turn
 from itersynth.errors import ContextFull, ServiceDown, UserError
@@ -149,7 +148,8 @@ class Runner:
         if s.judge == "rule":
             return RuleJudge()
         self.fingerprints["rubrics"] = digest([file_digest(path) for path in sorted(rubrics.glob("*.toml"))])
-        return LLMJudge(self._open_helper("judge"), f"{model_digest(s.judge)} {s.judge_api_model}", self.cache, rubrics)
+        name = f"{self.fingerprints['judge']} {s.judge_api_model}"
+        return LLMJudge(self._open_helper("judge"), name, self.cache, rubrics)
 
     def _open_helper(self, use: str) -> Policy:
         helper = open_policy(self.settings, use, HELPER_SAMPLING, self.services)

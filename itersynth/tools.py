@@ -128,9 +128,8 @@ class Tools:
                 raise ServiceDown("the page is too long for the extractor; lower --max-context") from None
             return reply or excerpt(page, goal, self.settings.page_chars)
 
-        return (await self.cache.fetch("extractor", [self.extractor_name, material], extract))[
-            : self.settings.page_chars
-        ]
+        extracted = await self.cache.fetch("extractor", [self.extractor_name, material], extract)
+        return extracted[: self.settings.page_chars]
 
     async def _local(self, lookup: Callable[[], list[Passage]]) -> list[Passage]:
         return await asyncio.wrap_future(self.thread.submit(lookup)) if self.thread else lookup()
