@@ -1,7 +1,7 @@
-# Each target sets up what it needs, in .venv.
+# Each target sets up what it needs, in .venv, at the versions in constraints.txt.
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
 BIN = .venv/bin
+INSTALL = $(BIN)/pip install -q -c constraints.txt
 
 .PHONY: run test lint benchmark gpu tiny
 
@@ -48,12 +48,12 @@ tiny: .venv/.core
 		--optimizer muon --lr 3e-3 --batch-size 12 --steps 280
 	cp $T/sft/final/* itersynth/tiny/
 
-.venv/.core: pyproject.toml
+.venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q "$(TORCH)"
-	$(BIN)/pip install -q -e .
+	$(INSTALL) torch
+	$(INSTALL) -e .
 	touch $@
 
 .venv/.dev .venv/.benchmark: .venv/.%: .venv/.core
-	$(BIN)/pip install -q -e ".[$*]"
+	$(INSTALL) -e ".[$*]"
 	touch $@
