@@ -27,13 +27,16 @@ class EvalFlags(CollectFlags):
 
 
 def comparison(rows: list[tuple[str, dict[str, Any]]]) -> str:
-    lines = ["| Data | Agent | Questions | Accuracy | 95% interval | Rounds | Tokens | Peak context | Failed |"]
-    lines.append("|---" * 9 + "|")
+    lines = [
+        "| Data | Agent | Questions | Accuracy | 95% interval | Rounds | Tokens | Peak context | Failed | EM | F1 |",
+        "|---" * 11 + "|",
+    ]
     for data, s in rows:
         lines.append(
             f"| {data} | {s['agent']} | {s['questions']} | {s['accuracy']:.1%} "
             f"| {s['interval'][0]:.1%} to {s['interval'][1]:.1%} | {s['rounds']:.1f} "
-            f"| {s['prompt_tokens'] + s['response_tokens']:,.0f} | {s['peak_context']:,} | {s['endings']['failed']} |"
+            f"| {s['prompt_tokens'] + s['response_tokens']:,.0f} | {s['peak_context']:,} | {s['endings']['failed']} "
+            f"| {s['exact_match']:.1%} | {s['f1']:.1%} |"
         )
     return "\n".join([*lines, "", f"Judge: {s['judge']}. Search: {s['search']}. Tools: {', '.join(s['tools'])}.\n"])
 

@@ -15,7 +15,7 @@ from itersynth.episode import ROLES, read_episodes
 from itersynth.storage import write_lines
 from itersynth.world import World
 
-RL, EPISODES_A_STEP = "train_rdpo --steps 20 --batch-size 16 --group-size 8 --save-every 0", 16 * 8
+RL, EPISODES_A_STEP = "train_rdpo --steps 20 --batch-size 16 --group-size 8 --decay-steps 0 --save-every 0", 16 * 8
 RATES, TUNING_SEEDS = (5e-5, 1e-4, 2e-4), (100, 101)
 TARGET = 0.8  # for "episodes needed"
 ALGORITHMS = ("grpo", "rdpo-mixed", "rdpo", "rdpo-release")

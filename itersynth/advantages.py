@@ -52,6 +52,7 @@ class Algorithm(NamedTuple):
     loss: str
     rubric: bool = False  # whether the reward needs each turn judged
     per_episode: bool = False  # one entry an episode, so that long episodes don't dominate the baseline
+    alpha: float = 0.5  # α, unless a flag or a card gives it
 
 
 def assign_advantages(episodes: Sequence[Episode], algorithm: Algorithm, alpha: float, gamma: float) -> float:
@@ -94,7 +95,7 @@ def downsample(episodes: Sequence[Sequence[T]], ranks: int, rng: random.Random) 
 ALGORITHMS = {
     "rdpo": Algorithm(R.composite, by_question_and_role, "grpo", rubric=True),
     "rdpo-mixed": Algorithm(R.composite, by_question, "grpo", rubric=True),
-    "rdpo-release": Algorithm(R.release, by_question_and_role, "grpo", rubric=True),
+    "rdpo-release": Algorithm(R.release, by_question_and_role, "grpo", rubric=True, alpha=0.7),
     "grpo": Algorithm(R.outcome, by_question, "grpo", per_episode=True),
     "eapo": Algorithm(R.discounted, by_question, "gspo"),
     "gspo": Algorithm(R.outcome, by_question, "gspo"),

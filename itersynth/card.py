@@ -1,6 +1,7 @@
 """Finding a checkpoint, and its card: the file itersynth.json, which says how the model likes to be run."""
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,16 @@ from itersynth.storage import check_format, digest, file_digest, read_json
 
 TINY = Path(__file__).parent / "tiny"
 CARD = "itersynth.json"
+SECTIONS = ("all", "train_sft", "train_rdpo", "rollout", "eval")
+SAMPLING = ("temperature", "top_k", "top_p")
+# A card comes with a download. It may describe its model, but never name a server, a file, a tool or a judge.
+ALLOWED = {
+    *("agent", "prompts", "thinking", "dtype", "max_context", "max_new_tokens", "max_rounds", *SAMPLING),
+    *("results", "snippet_chars", "page_chars", "kv_cache_gb", "micro_batch_tokens"),
+    *("optimizer", "lr", "weight_decay", "max_grad_norm", "warmup", "warmup_steps", "decay_steps"),
+    *("steps", "epochs", "batch_size", "group_size", "turns_per_update", "eval_every", "save_every"),
+    *("algorithm", "alpha", "gamma", "kl"),
+}
 
 
 def is_server(model: str) -> bool:
@@ -23,7 +34,18 @@ def _download(name: str) -> Path:
 
 
 def locate(model: str) -> Path:
-    """The folder of `tiny`, of a path, or of a hub name, which is downloaded once."""
+    """The folder of `tiny`, of a path, of a run's checkpoint, or of a hub name, which is downloaded once."""
+    folder = _find(model)
+    if (folder / "adapter_config.json").exists():
+        raise UserError(f"{model} holds a LoRA adapter; merge it into its base first, with PEFT's merge_and_unload")
+    if (folder / "progress.json").exists() and not (folder / "config.json").exists():
+        from itersynth.export import export_step  # this needs torch
+
+        return export_step(folder)
+    return folder
+
+
+def _find(model: str) -> Path:
     if model == "tiny":
         return TINY
     if Path(model, "final").is_dir() and not Path(model, "config.json").exists():
@@ -40,13 +62,32 @@ def locate(model: str) -> Path:
 
 def read_card(folder: Path) -> dict[str, Any]:
     """Sections of default settings: `all`, and one for each script. Other people's checkpoints have none."""
-    card = read_json(folder / CARD) if (folder / CARD).exists() else {}
-    check_format(card, folder / CARD)
+    path = folder / CARD
+    card = read_json(path) if path.exists() else {}
+    check_format(card, path)
+    for section in sorted(card.keys() - {"format"}):
+        if section not in SECTIONS or not isinstance(card[section], dict):
+            raise UserError(f"{path}: {section!r} is not a section of settings; those are {', '.join(SECTIONS)}")
+        if refused := card[section].keys() - ALLOWED:
+            raise UserError(f"{path}: a card may not set {min(refused)!r}; remove it, and give a flag if you want it")
     return card
+
+
+def checkpoint_behind(model: str, api_model: str) -> str:
+    """Servers name a model by its folder. If that folder is here too, its card applies to the served model."""
+    return api_model if is_server(model) and api_model and os.path.exists(Path(api_model, CARD)) else model
 
 
 def card_of(model: str) -> dict[str, Any]:
     return {} if is_server(model) or model == "teacher" else read_card(locate(model))
+
+
+def knows_world(model: str, api_model: str) -> bool:
+    """The teacher, and the tiny model and all that is trained from it, whose tokens are the generated world's words."""
+    model = checkpoint_behind(model, api_model)
+    if is_server(model) or model == "teacher":
+        return model == "teacher"
+    return read_json(locate(model) / "tokenizer.json") == read_json(TINY / "tokenizer.json")
 
 
 def model_digest(model: str) -> str:

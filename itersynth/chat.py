@@ -12,6 +12,12 @@ from itersynth.errors import UserError
 from itersynth.parsing import split_thinking
 from itersynth.storage import read_json
 
+# What `Chat.prompt` builds, as a template for transformers and servers.
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
 
 class Chat:
     def __init__(self, folder: Path, thinking: bool = True) -> None:
@@ -32,7 +38,7 @@ class Chat:
         self.stops = {self.end, ids.get("<|endoftext|>", self.end)}
         self.encode = functools.lru_cache(256)(self._encode)  # a prompt is measured, then sampled
 
-        template = _template(folder)
+        self.template = template = _template(folder)
         self.opening = ""  # what the prompt says on the model's behalf
         if "enable_thinking" in template:  # Qwen3 can do either
             self.opening = "" if thinking else "<think>\n\n</think>\n\n"

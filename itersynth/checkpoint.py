@@ -5,7 +5,6 @@ place in the data and every seed are functions of the step and the saved setting
 """
 
 import shutil
-import warnings
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -13,14 +12,13 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from itersynth.card import CARD, read_card
+from itersynth.card import TINY
 from itersynth.errors import UserError
+from itersynth.export import write_model
 from itersynth.records import json_lines
+from itersynth.shards import find_damage
 from itersynth.storage import FORMAT, check_format, drop_torn_line, read_json, write_json, write_lines
 from itersynth.trainer import Trainer
-from itersynth.weights import export
-
-warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
 
 
 def _state(trainer: Trainer) -> dict[str, Any]:
@@ -64,7 +62,8 @@ def save(trainer: Trainer, step: int) -> None:
         raise UserError(f"could not save step {step} in {out}; is the disk full? {_cause(error)}") from None
 
     def commit() -> None:
-        write_json(scratch / "progress.json", {"format": FORMAT, "step": step})
+        source = trainer.settings.model if trainer.source == TINY else str(trainer.source.resolve())
+        write_json(scratch / "progress.json", {"format": FORMAT, "step": step, "source": source})
         scratch.rename(scratch.with_name(f"step-{step}"))
         for old in saved_steps(out)[: -trainer.settings.keep_checkpoints]:
             _discard(scratch.with_name(f"step-{old}"))
@@ -72,19 +71,41 @@ def save(trainer: Trainer, step: int) -> None:
     ranks.on_rank_zero(commit)
 
 
-def resume(trainer: Trainer, last_step: int) -> int:
-    """Load the newest checkpoint, drop what was logged after it, and return its step; 0 if there is none."""
-    out, ranks = Path(trainer.settings.out), trainer.ranks
-    step = ranks.on_rank_zero(lambda: max(saved_steps(out), default=0))
-    if step > last_step:
-        raise UserError(f"{out} has already reached step {step}; raise --steps, or choose another --out")
-    if step:
-        folder = out / "checkpoints" / f"step-{step}"
-        check_format(read_json(folder / "progress.json"), folder)
+def _load(trainer: Trainer, step: int, kept: list[int]) -> None:
+    folder, ranks = Path(trainer.settings.out, "checkpoints", f"step-{step}"), trainer.ranks
+    check_format(read_json(folder / "progress.json"), folder)
+    damage = max(ranks.gather(find_damage(folder, ranks.rank, ranks.size)))
+    if not damage:
         try:
             dcp.load(_state(trainer), checkpoint_id=folder)
         except dcp.CheckpointException as error:
-            raise UserError(f"{folder} is corrupt; remove it to use the one before: {_cause(error)}") from None
+            damage = _cause(error)
+    if damage:
+        before = max((other for other in kept if other < step), default=0)
+        way_out = f"remove it to go on from step-{before}" if before else "no earlier checkpoint is kept"
+        raise UserError(f"{folder} is corrupt ({damage}); {way_out}")
+
+
+def export_if_passed(trainer: Trainer, last_step: int) -> bool:
+    """If the run has already gone past `last_step`, export that step, and leave the later ones as they are."""
+    out, ranks = Path(trainer.settings.out), trainer.ranks
+    kept = ranks.on_rank_zero(lambda: saved_steps(out))
+    if max(kept, default=0) <= last_step:
+        return False
+    if last_step not in kept:
+        steps = ", ".join(map(str, kept))
+        raise UserError(f"{out} has already reached step {kept[-1]}, and keeps steps {steps}; give one as --steps")
+    _load(trainer, last_step, kept)
+    ranks.print(f"Wrote step {last_step} to {export_final(trainer)}. The run is kept up to step {kept[-1]}")
+    return True
+
+
+def resume(trainer: Trainer) -> int:
+    """Load the newest checkpoint, drop what was logged after it, and return its step; 0 if there is none."""
+    out, ranks = Path(trainer.settings.out), trainer.ranks
+    kept = ranks.on_rank_zero(lambda: saved_steps(out))
+    if step := max(kept, default=0):
+        _load(trainer, step, kept)
         ranks.print(f"Resuming after step {step}")
 
     def rewind() -> None:
@@ -96,7 +117,7 @@ def resume(trainer: Trainer, last_step: int) -> int:
                 f"{out} holds a finished run without its checkpoints; use --model {out}/final and a new --out"
             )
         write_lines(metrics, [row for row in rows if row["step"] <= step])
-        for path in (out / "episodes").glob("step-*.jsonl"):
+        for path in [*out.glob("episodes/step-*.jsonl"), *out.glob("held-out/step-*.jsonl")]:
             if (number := path.stem.removeprefix("step-")).isdecimal() and int(number) > step:
                 path.unlink()
 
@@ -105,19 +126,16 @@ def resume(trainer: Trainer, last_step: int) -> int:
 
 
 def export_final(trainer: Trainer) -> Path:
-    """Write OUT/final for transformers. Its card keeps the source's defaults, and how the model was trained."""
+    """Write the present weights to OUT/final."""
     final, ranks = Path(trainer.settings.out) / "final", trainer.ranks
     scratch = final.with_name(".final.partial")
     weights = trainer.weights(torch.float32)
-    remembers = {name: getattr(trainer.settings, name) for name in ("agent", "prompts", "thinking")}
 
     def write() -> None:
         try:
             if ranks.rank == 0:
                 _discard(scratch)
-                export(trainer.source, scratch, weights)
-                card = read_card(trainer.source)
-                write_json(scratch / CARD, card | {"format": FORMAT, "all": card.get("all", {}) | remembers})
+                write_model(trainer.source, scratch, weights, vars(trainer.settings))
                 _discard(final)
                 scratch.rename(final)
         finally:

@@ -1,23 +1,29 @@
-"""Filling OUT/episodes.jsonl, for rollout.py and eval.py. The same command carries on where it stopped."""
+"""Filling OUT/episodes.jsonl, for rollout.py and eval.py: play what is missing, judge what is unjudged, summarise.
+
+The same command carries on where it stopped.
+"""
 
 import gc
-from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from itersynth.cost import total_cost
 from itersynth.distributed import Ranks
-from itersynth.episode import Episode, Question, Turn, read_episodes
-from itersynth.errors import Outage
+from itersynth.episode import SPOOL, Episode, Question, Turn, read_episodes
+from itersynth.episode_file import Key, Line, put_in_order, read_lines
+from itersynth.errors import Outage, ServiceDown, Unreachable
 from itersynth.metrics import episode_stats
-from itersynth.records import json_lines
+from itersynth.policy import PolicyOrTeacher
 from itersynth.report import write_report
 from itersynth.run_folder import lock_run_folder
 from itersynth.runner import Runner, question_jobs
 from itersynth.settings import CollectFlags
-from itersynth.storage import FORMAT, append_line, atomic, digest, drop_torn_line, read_json, write_json
+from itersynth.storage import FORMAT, append_line, digest, drop_torn_line, read_json, write_json, write_lines
+from itersynth.verdicts import RULE, Verdicts, broke_off, judge_name
 
 MAX_FAILED_IN_A_ROW = 32
 
@@ -27,66 +33,127 @@ def collect(
 ) -> dict[str, Any]:
     """Run each question `group_size` times, and return the summary."""
     gc.collect()  # the model of an earlier run, which a cycle may still hold
-    runner = Runner(settings, ranks)
-    policy = runner.open("model")
-    with lock_run_folder(settings, ranks, runner.fingerprints | {"data": digest(questions)}) as out:
-        path, lock = out / "episodes.jsonl", FileLock(out / ".episodes.lock")
-        jobs = {(j.question.id, j.sample): j for j in question_jobs(questions, settings.group_size, settings.seed)}
-        ends = ranks.on_rank_zero(lambda: _tidy(path, list(jobs)) if path.exists() else {})
-        # Second tries come last, and prove no outage: a server may refuse some questions for ever.
-        untried, failed = ([job for key, job in jobs.items() if ends.get(key) == end] for end in (None, "failed"))
-        mine = [*ranks.my_slice(untried), *ranks.my_slice(failed)]
-        if done := len(ends) - len(failed):
-            ranks.print(f"{done} of {len(jobs)} episodes are already done")
+    run = Collection(settings, ranks, questions)
+    # A new run shows that it can start before it makes a folder. An old one may need nothing but its judge.
+    policy = None if run.path.exists() else run.open_policy()
+    fingerprints = run.runner.fingerprints | {"data": digest(questions)}
+    with lock_run_folder(settings, ranks, fingerprints, run.carry_over) as out:
+        run.runner.services.counts.keep_in(out / ".cost" / f"rank-{ranks.rank}.jsonl")
+        ranks.on_all_ranks(partial(run.play, ranks.on_rank_zero(run.lines), policy, on_turn))
+        lines = ranks.on_rank_zero(run.lines)
+        due = ranks.on_rank_zero(lambda: run.unjudged(lines))
+        errors = [error for share in ranks.on_all_ranks(partial(run.judge, due)) for error in share]
+        return ranks.on_rank_zero(lambda: run.finish(lines, dict(errors)))
 
-        progress = ranks.progress(len(mine), "episode", hidden=bool(on_turn))
-        failed_in_a_row = 0
+
+class Collection:
+    def __init__(self, settings: CollectFlags, ranks: Ranks, questions: list[Question]) -> None:
+        self.settings, self.ranks, self.questions = settings, ranks, questions
+        self.out = Path(settings.out)
+        self.path, self.lock = self.out / "episodes.jsonl", FileLock(self.out / ".episodes.lock")
+        self.runner = Runner(settings, ranks, check=False)
+        self.verdicts = Verdicts(self.out, judge_name(vars(settings), self.runner.fingerprints))
+        jobs = question_jobs(questions, settings.group_size, settings.seed)
+        self.jobs = {(job.question.id, job.sample): job for job in jobs}
+        self.failed_in_a_row = 0
+
+    def open_policy(self) -> PolicyOrTeacher:
+        self.runner.check()
+        return self.runner.open("model")
+
+    def lines(self) -> list[Line]:
+        return read_lines(self.path, list(self.jobs)) if self.path.exists() else []
+
+    def carry_over(self, before: dict[str, Any]) -> set[str]:
+        """Another judge may take over, and more questions may follow those that are there."""
+        if self.path.exists() and not (self.out / SPOOL).exists():
+            drop_torn_line(self.path)
+            Verdicts(self.out, judge_name(before["settings"], before["contents"])).take_from_episodes()
+        if (self.out / "summary.json").exists() and not (self.out / ".cost").exists():
+            write_lines(self.out / ".cost" / "earlier.jsonl", [read_json(self.out / "summary.json")["cost"]])
+        extended = before["contents"]["data"] == digest(self.questions[: before["settings"]["limit"] or None])
+        return {"judge", "judge_api_model", "rubrics"} | ({"data", "limit"} if extended else set())
+
+    def play(self, lines: list[Line], policy: PolicyOrTeacher | None, on_turn: Callable[[Turn], None] | None) -> None:
+        """This rank's share of the episodes that are missing or broke off."""
+        stored = {line.key: line.episode for line in lines}
+        untried = [job for key, job in self.jobs.items() if key not in stored]
+        again = [job for key, job in self.jobs.items() if key in stored and broke_off(stored[key])]
+        if done := len(stored) - len(again):
+            self.ranks.print(f"{done} of {len(self.jobs)} episodes are already played")
+        # Second tries come last, and prove no outage: a server may refuse some questions for ever.
+        if not (mine := [*self.ranks.my_slice(untried), *self.ranks.my_slice(again)]):
+            return
 
         def store(episode: Episode) -> None:
-            nonlocal failed_in_a_row
-            with lock:
-                append_line(path, episode.to_record(settings.keep_tokens))
+            episode.correct = self.verdicts.of(episode)
+            with self.lock:
+                append_line(self.path, episode.to_record(self.settings.keep_tokens))
             progress.update()
-            if (episode.question.id, episode.sample) not in ends:
-                failed_in_a_row = failed_in_a_row + 1 if episode.end == "failed" else 0
-            if failed_in_a_row == MAX_FAILED_IN_A_ROW:
-                raise Outage(f"{episode.error}. What is finished is saved; run the same command to go on")
+            if (episode.question.id, episode.sample) not in stored:
+                self._stop_on_a_streak(episode.error)
 
-        ranks.on_all_ranks(lambda: runner.run(policy, mine, on_turn=on_turn or (lambda turn: None), on_episode=store))
-        progress.close()
-        cost = runner.take_cost()
+        policy = policy or self.open_policy()
+        with self.ranks.progress(len(mine), "episode", hidden=bool(on_turn)) as progress:
+            self.runner.run(policy, mine, outcome=False, on_turn=on_turn or (lambda turn: None), on_episode=store)
 
-        def finish() -> dict[str, Any]:
-            _tidy(path, list(jobs))
-            judge = "rule (exact match)" if settings.judge == "rule" else settings.judge_api_model or settings.judge
-            summary: dict[str, Any] = {"format": FORMAT} | episode_stats(read_episodes(path))
-            summary |= {"agent": settings.agent, "model": settings.api_model or settings.model, "judge": judge}
-            summary |= {"search": settings.search, "tools": list(runner.tools.signatures)}
-            earlier = read_json(out / "summary.json")["cost"] if (out / "summary.json").exists() else {}
-            summary["cost"] = dict(cost + Counter(earlier))
-            write_json(out / "summary.json", summary)
-            write_report(out)
-            if summary["endings"]["failed"] == len(jobs):
-                raise Outage(f"every episode failed: {next(read_episodes(path)).error}")
-            return summary
+    def unjudged(self, lines: list[Line]) -> list[Episode]:
+        """One episode for each answer that the judge has yet to see."""
+        self.verdicts.load()
+        due = (line.episode for line in lines if self.verdicts.is_due(line.episode))
+        return list({(episode.question.id, episode.answer): episode for episode in due}.values())
 
-        return ranks.on_rank_zero(finish)
+    def judge(self, due: list[Episode]) -> list[tuple[tuple[str, str | None], str]]:
+        """Ask about this rank's share. Return each question and answer that got no verdict, with the reason."""
+        errors, mine = [], self.ranks.my_slice(due)
+        self.failed_in_a_row = 0
 
+        async def ask(episode: Episode) -> None:
+            try:
+                correct = await self.runner.judge.outcome(episode)
+            except ServiceDown as error:
+                errors.append(((episode.question.id, episode.answer), str(error)))
+                self._stop_on_a_streak(str(error) if isinstance(error, Unreachable) else "")
+            else:
+                self.failed_in_a_row = 0
+                with self.lock:
+                    self.verdicts.add(episode, correct)
+            progress.update()
 
-def _tidy(path: Path, order: list[tuple[str, int]]) -> dict[tuple[str, int], str]:
-    """Keep each episode's last whole line, in the order of the questions. Return how each one ended."""
-    drop_torn_line(path)
-    with path.open("rb") as file:
-        starts = [file.tell() - len(line) for line in iter(file.readline, b"")]
-        start_of, ends = {}, {}
-        for row, record in json_lines(path, limit=None):
-            key = record["question_id"], record["sample"]
-            start_of[key], ends[key] = starts[row - 1], record["end"]
-        with atomic(path) as scratch, scratch.open("wb") as tidy:
-            for key in filter(ends.__contains__, order):
-                file.seek(start_of[key])
-                tidy.write(file.readline())
-    return ends
+        with self.ranks.progress(len(mine), "verdict") as progress:
+            self.runner.work_through(mine, ask)
+        return errors
+
+    def _stop_on_a_streak(self, error: str) -> None:
+        self.failed_in_a_row = self.failed_in_a_row + 1 if error else 0
+        if self.failed_in_a_row == MAX_FAILED_IN_A_ROW:
+            raise Outage(f"{error}. What is finished is saved; run the same command to go on")
+
+    def finish(self, lines: list[Line], errors: dict[tuple[str, str | None], str]) -> dict[str, Any]:
+        """Write the verdicts into the episodes, and then the summary."""
+        self.verdicts.load()
+        edits: dict[Key, dict[str, Any]] = {}
+        for line in {line.key: line for line in lines}.values():
+            episode = line.episode
+            fields: dict[str, Any] = {"correct": self.verdicts.of(episode)}
+            if self.verdicts.is_due(episode):
+                fields |= {"end": "failed", "error": errors[episode.question.id, episode.answer]}
+            elif episode.end == "failed" and not broke_off(episode):  # it was void for lack of this verdict
+                fields |= {"end": "forced" if line.rounds > self.settings.max_rounds else "answered", "error": ""}
+            if any(getattr(episode, name) != value for name, value in fields.items()):
+                edits[line.key] = fields
+        put_in_order(self.path, lines, list(self.jobs), edits)
+
+        s = self.settings
+        judge = "rule (exact match)" if s.judge == RULE else s.judge_api_model or s.judge
+        summary: dict[str, Any] = {"format": FORMAT} | episode_stats(read_episodes(self.path))
+        summary |= {"agent": s.agent, "model": s.api_model or s.model, "judge": judge, "search": s.search}
+        summary |= {"tools": list(self.runner.tools.signatures), "cost": total_cost(self.out / ".cost")}
+        write_json(self.out / "summary.json", summary)
+        write_report(self.out)
+        if summary["endings"]["failed"] == len(self.jobs):
+            raise Outage(f"every episode failed: {next(read_episodes(self.path)).error}")
+        return summary
 
 
 def describe(summary: dict[str, Any]) -> str:
@@ -97,6 +164,7 @@ def describe(summary: dict[str, Any]) -> str:
             f"Accuracy {summary['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}) "
             f"on {summary['questions']} questions; judge: {summary['judge']}"
         )
+        lines.append(f"Standard exact match {summary['exact_match']:.1%}, F1 {summary['f1']:.1%}")
     if (k := len(summary["pass_at"])) > 1:
         lines.append(f"pass@{k} {summary['pass_at'][k]:.1%}")
     if summary["cost"]:

@@ -5,6 +5,7 @@
 Each stage fills in more of one `Episode` and its `Turn`s. docs/formats.md gives the stored form.
 """
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -12,14 +13,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from itersynth.errors import UserError
-from itersynth.records import json_lines
+from itersynth.standard_scores import standard_scores
 from itersynth.storage import FORMAT, check_format
 
 ROLES = ("planner", "synthesizer", "researcher", "actor")  # IterSynth's two, IterResearch's, ReAct's
+SPOOL = ".episodes.sorting"  # holds a part of episodes.jsonl while that is being put in order
 
 
 class Hop(NamedTuple):
-    """One gold step of a chain: this query finds this answer in the document with this title."""
+    """One gold step of a chain: this query finds this answer in the document with this title.
+
+    A hop without a query is a step of reasoning: its answer follows from the hops before it.
+    """
 
     query: str
     answer: str
@@ -39,8 +44,12 @@ class Message(NamedTuple):
 
 
 class Action(NamedTuple):
-    name: str  # a tool's name, or "answer"
+    name: str  # a tool's name, "answer", or "several" for a reply with more than one tool call
     arguments: dict[str, Any]
+
+    @property
+    def calls(self) -> list["Action"]:
+        return [Action(*call) for call in self.arguments["calls"]] if self.name == "several" else [self]
 
 
 @dataclass
@@ -104,10 +113,11 @@ class Episode:
             for turn in self.turns
         ]
         asked = self.question
-        return {"format": FORMAT, "question_id": asked.id, "gold": asked.answers, **vars(self)} | {
-            "question": asked.text,
-            "turns": turns,
-        }
+        record = {"format": FORMAT, "question_id": asked.id, "gold": asked.answers, **vars(self)}
+        record |= {"question": asked.text, "turns": turns, "exact_match": None, "f1": None}
+        if asked.answers and (self.end != "failed" or self.answer is not None):
+            record |= standard_scores(self.answer, asked.answers)
+        return record
 
     @staticmethod
     def from_record(record: dict[str, Any]) -> "Episode":
@@ -132,10 +142,24 @@ def _turn(record: dict[str, Any]) -> Turn:
     return turn
 
 
+def scan_episodes(path: Path) -> Iterator[tuple[int, Episode]]:
+    """Each episode of a file, and the byte at which its line starts."""
+    if path.name == "episodes.jsonl" and path.with_name(SPOOL).exists():
+        raise UserError(f"{path} is incomplete, since it was being sorted; run the command that wrote it again")
+    with path.open("rb") as file:
+        for row, line in enumerate(iter(file.readline, b""), 1):
+            if line.strip():
+                yield file.tell() - len(line), parse_episode(line, f"{path}, row {row}")
+
+
 def read_episodes(path: Path) -> Iterator[Episode]:
-    for row, record in json_lines(path, limit=None):
-        check_format(record, f"{path}, row {row}")
-        try:
-            yield Episode.from_record(record)
-        except (KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{path}, row {row}: not an episode as rollout.py writes it ({error!r})") from None
+    return (episode for _, episode in scan_episodes(path))
+
+
+def parse_episode(line: bytes, where: object) -> Episode:
+    try:
+        record = json.loads(line)
+        check_format(record, where)
+        return Episode.from_record(record)
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise UserError(f"{where}: not an episode as rollout.py writes it ({type(error).__name__}: {error})") from None

@@ -13,5 +13,9 @@ class ServiceDown(Exception):
     """A tool, policy or judge still fails after its retries. The episode is void, not wrong."""
 
 
+class Unreachable(ServiceDown):
+    """No try got a usable reply, so the fault is likely the service's and not this request's."""
+
+
 class ContextFull(Exception):
     """The prompt leaves no room for a reply. The episode ends, and is wrong."""

@@ -15,23 +15,33 @@ SIGNATURES = {name: tool.arguments for name, tool in TOOLS.items()}
 def filter_episodes(episodes: Iterable[Episode], counts: Counter[str]) -> Iterator[Episode]:
     """Yield what is fit to train on, and count what each stage did."""
     for episode in episodes:
-        counts["episodes"] += 1
-        usable = [turn for turn in episode.turns if _well_formed(turn)]
-        counts["repaired"] += sum(turn.repaired for turn in usable)
-        counts["malformed"] += len(episode.turns) - len(usable)
-        counts["unsupported"] += sum(map(_remove_unsupported, usable))
-        counts["incorrect"] += not episode.correct
-        if episode.correct:
-            episode.turns = usable
+        if is_usable(episode, counts):
+            counts["unsupported"] += remove_unsupported(episode)
             yield episode
 
 
-def describe(counts: Counter[str]) -> str:
+def is_usable(episode: Episode, counts: Counter[str]) -> bool:
+    """The two quick stages: mend or drop each malformed turn, and keep the episode only if it was correct."""
+    usable = [turn for turn in episode.turns if _well_formed(turn)]
+    counts["episodes"] += 1
+    counts["repaired"] += sum(turn.repaired for turn in usable)
+    counts["malformed"] += len(episode.turns) - len(usable)
+    counts["incorrect"] += not episode.correct
+    episode.turns = usable
+    return bool(episode.correct)
+
+
+def remove_unsupported(episode: Episode) -> int:
+    return sum(map(_remove_unsupported, episode.turns))
+
+
+def describe(counts: dict[str, int]) -> str:
+    counts = Counter(counts)
     return (
         f"Filtered {counts['episodes']} episodes:\n"
         f"  1. repaired {counts['repaired']} tool calls and removed {counts['malformed']} malformed turns\n"
-        f"  2. removed {counts['unsupported']} sentences of unsupported reasoning\n"
-        f"  3. removed {counts['incorrect']} episodes that were not verified correct"
+        f"  2. removed {counts['incorrect']} episodes that were not verified correct\n"
+        "  3. sentences of unsupported reasoning are removed, and counted, as each batch is read"
     )
 
 

@@ -6,7 +6,9 @@ import math
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar, cast
 
 from itersynth.errors import ServiceDown, UserError
@@ -18,7 +20,7 @@ def flag(
     default: T,
     about: str,
     *,
-    choices: Sequence[str] | None = None,
+    choices: Collection[str] | None = None,
     low: float | None = 0,
     high: float = math.inf,
     may_change: bool = False,
@@ -68,11 +70,41 @@ def parse_flags(settings: Any, about: str | None, several: Sequence[str] = ()) -
             text = about + (f" [{default}]" if default != "" else "") if about else argparse.SUPPRESS
             group.add_argument(dashed(name), default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options)
     given = vars(parser.parse_args())
+    given = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    check_values(settings, {name: value for name, value in given.items() if name not in several})
+    return given
+
+
+def check_values(settings: Any, values: dict[str, Any], source: str = "") -> None:
+    """The same rules for a value, whether a flag, a card or a program gives it."""
     for field in dataclasses.fields(settings):
-        value, low, high = given.get(field.name), field.metadata["low"], field.metadata["high"]
-        if isinstance(value, int | float) and not (low <= value <= high and math.isfinite(value)):
-            raise UserError(f"{dashed(field.name)} is {value}, but must be from {low:g} to {high:g}")
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+        if field.name not in values:
+            continue
+        value, kind = values[field.name], type(field.default)
+        low, high, choices = field.metadata["low"], field.metadata["high"], field.metadata["choices"]
+        said = f"{source}{dashed(field.name)} is {value!r}, but must be"
+        if kind in (bool, int, float) and type(value) is not kind and (kind, type(value)) != (float, int):
+            raise UserError(f"{said} of type {kind.__name__}")
+        if kind in (int, float) and not (low <= value <= high and abs(value) != math.inf):
+            raise UserError(f"{said} from {low:g} to {high:g}")
+        if choices and value not in list(choices):
+            raise UserError(f"{said} one of {', '.join(choices)}")
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """For long work that has a scratch file to remove: in here, Ctrl-C unwinds before it ends the process."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def run_script(main: Callable[[], None]) -> None:

@@ -14,6 +14,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from itersynth.card import CARD
+from itersynth.chat import CHATML
 from itersynth.episode import Episode, Message, Question, Turn
 from itersynth.flags import flag, parse_flags, run_script
 from itersynth.storage import FORMAT, write_json, write_lines
@@ -61,7 +62,15 @@ DEFAULTS = {
         "weight_decay": 0.0,
     },
     "train_sft": {"lr": 3e-4, "batch_size": 16, "save_every": 200},
-    "train_rdpo": {"lr": 1.5e-4, "batch_size": 16, "steps": 50, "warmup_steps": 3, "eval_every": 25, "save_every": 25},
+    "train_rdpo": {
+        "lr": 1.5e-4,
+        "batch_size": 16,
+        "steps": 50,
+        "warmup_steps": 3,
+        "decay_steps": 50,
+        "eval_every": 25,
+        "save_every": 25,
+    },
 }
 
 
@@ -100,11 +109,7 @@ def drills(count: int) -> Iterator[Episode]:
 def main() -> None:
     settings = TinyFlags(**parse_flags(TinyFlags, __doc__))
     out, tokenizer = Path(settings.out), make_tokenizer()
-    template = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    )
-    about = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": template}
+    about = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": CHATML}
     write_json(out / "tokenizer.json", json.loads(tokenizer.to_str()))
     write_json(out / "tokenizer_config.json", about)
     write_json(out / "config.json", CONFIG | {"vocab_size": tokenizer.get_vocab_size()})

@@ -1,41 +1,86 @@
-"""Comparing texts without a model: exact match for answers, and whether a text shows a gold fact."""
+"""Comparing texts without a model: whether an answer is the gold one, and whether a text shows a gold fact."""
 
 import functools
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
 
 from itersynth.episode import Hop
-from itersynth.search import CJK
+from itersynth.text import CJK, fold
 
 MARKS = "".join(c for c in map(chr, range(0x300, 0x2000)) if unicodedata.category(c)[0] == "M")  # Hindi's vowels, say
-# A number keeps its sign and point, and a word its + or #: 3.5 is not 35, and C++ is not C.
-WORD = re.compile(rf"(?:(?<!\w)-)?\d+(?:\.\d+)*|[{CJK}]|(?:[^\W\d_{CJK}]|[{MARKS}])+[+#]*")
+LETTER = rf"[^\W\d_{CJK}]"
+WORD = re.compile(
+    rf"""
+      {LETTER}+ (?:[{MARKS}]{LETTER}*)* [+#]*       # a word: C++ is not C
+    | (?:(?<!\w)-)? (?:(?<![\w.])\.)? \d+(?:\.\d+)*  # a number, with its sign and point: -.5 is not 5
+    | [{CJK}]                                       # Chinese goes by character
+    | [<>=+^±×÷♭♮\u2190-\u22ff]                     # a symbol that changes the meaning: √2 is not 2
+    | -(?<![\w-]{{3}}-)(?<=[a-z]-)(?![\w-])          # the sign of a grade or blood group: O- is not O
+    """,
+    re.VERBOSE,
+)
+SPELLINGS = {"−": "-", "–": "-", "‐": "-", "♯": "#"}
+UNITS = set("$€£¥₹%°")
+DATES = ("%Y %m %d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")  # not 01/02/2024, which is ambiguous
 
 
 @functools.lru_cache(4096)
 def normalise(text: str) -> str:
-    """Without case, punctuation, articles, or the marks in 1,000 and U.S.A. and 1969.0."""
-    text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
-    text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\b[a-z])\.(?=[a-z]\b)|(?<=\d)\.0+(?![.]?\d)", "", text)
-    words = WORD.findall(text)
-    # "The Hague" loses its article, but "vitamin A" ends in none.
-    kept = [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:]
-    return " ".join(kept) or text.strip()
+    """The words of a text, without case, accents, "the" or punctuation."""
+    if not text.isascii():
+        # Folding alone would turn 2⁵ into 25, and 1½ into 11/2.
+        text = re.sub(r"[⁰¹²³⁴-⁹⁻](?<=[0-9].)", r"^\g<0>", text)
+        text = re.sub(r"[¼-¾⅐-⅞]", r" \g<0>", text)
+    text = fold(text)
+    for fancy, plain in SPELLINGS.items():
+        text = text.replace(fancy, plain)
+    text = re.sub(r",(?<=\d,)(?=\d{3}\b)", "", text)  # 1,000
+    words = [word for word in WORD.findall(text) if word != "the"]
+    return " ".join(words) or text.strip()
+
+
+def _answer_key(answer: str) -> str:
+    """What is left when every difference of form is taken away."""
+    answer = re.sub(r"(?i)^\W*an? (?=\w\w)", "", answer)  # an article, unlike the A of "A, B" or "vitamin A"
+    text = normalise(answer)
+    date = re.sub(r"(?<=\d) (st|nd|rd|th|年|月|日)\b| of\b", "", text)
+    for form in DATES:
+        with suppress(ValueError):
+            return datetime.strptime(date, form).isoformat()
+    # A quantity leads, and 3.50 is 3.5. After a name it may be a version, and Python 3.10 is not Python 3.1.
+    if number := re.match(r"(-?)(\d*)\.(\d*?)0*(?= |$)", text):
+        sign, whole, fraction = number.groups()
+        text = f"{sign}{whole or 0}.{fraction}".removesuffix(".") + text[number.end() :]
+    return re.sub(r"(?<!\d) | (?![\d.-])", "", text)  # O'Neill is ONeill, but 1 2 is not 12
 
 
 def exact_match(answer: str, gold: Iterable[str]) -> bool:
-    return normalise(answer) in map(normalise, gold)
+    """Our own verdict. standard_scores.py has the cruder one that published figures use."""
+
+    def same(a: str, b: str) -> bool:
+        units_a = UNITS.intersection(a)
+        units_b = UNITS.intersection(b)
+        units_agree = units_a == units_b or not units_a or not units_b  # $5 is 5, but not €5
+        return units_agree and _answer_key(a) == _answer_key(b)
+
+    return any(same(answer, alias) for alias in gold)
 
 
 def mentions(text: str, phrase: str) -> bool:
     return f" {normalise(phrase)} " in f" {normalise(text)} "
 
 
+def hits(results: str) -> list[str]:
+    """The lines of an observation that came from a source. The others echo the model's own words."""
+    return [line for line in results.split("\n") if line.startswith("- ")]
+
+
 def shows(results: str, hop: Hop) -> bool:
     """Whether one result holds both the hop's document title and its answer."""
-    hits = (line for line in results.split("\n") if line.startswith("- "))  # other lines echo the model's own words
-    return any(mentions(hit, hop.answer) and (not hop.title or mentions(hit, hop.title)) for hit in hits)
+    return any(mentions(hit, hop.answer) and (not hop.title or mentions(hit, hop.title)) for hit in hits(results))
 
 
 def names_and_numbers(text: str) -> list[str]:

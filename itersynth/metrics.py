@@ -12,6 +12,7 @@ from typing import Any
 
 from itersynth.episode import Episode
 from itersynth.records import json_lines
+from itersynth.standard_scores import standard_scores
 from itersynth.storage import append_line, write_lines
 
 ENDINGS = ("answered", "forced", "malformed", "context_full", "failed")
@@ -36,6 +37,7 @@ def pass_at(k: int, results: Sequence[bool]) -> float:
 def episode_stats(episodes: Iterable[Episode]) -> dict[str, Any]:
     """Void episodes are counted among the endings, and stand in no other figure."""
     results: dict[str, list[bool]] = defaultdict(list)
+    standard: dict[str, list[dict[str, float]]] = defaultdict(list)
     endings, totals, peak = Counter(dict.fromkeys(ENDINGS, 0)), Counter[str](), 0
     for episode in episodes:
         endings[episode.end] += 1
@@ -43,6 +45,8 @@ def episode_stats(episodes: Iterable[Episode]) -> dict[str, Any]:
             continue
         if episode.correct is not None:
             results[episode.question.id].append(episode.correct)
+            if episode.question.answers:
+                standard[episode.question.id].append(standard_scores(episode.answer, episode.question.answers))
         context = max((turn.prompt_tokens + turn.response_tokens for turn in episode.turns), default=0)
         peak = max(peak, context)
         totals.update(
@@ -61,6 +65,8 @@ def episode_stats(episodes: Iterable[Episode]) -> dict[str, Any]:
         "accuracy": accuracy,
         # Over questions, not episodes: repeats of one question are not independent.
         "interval": None if accuracy is None else wilson(accuracy, len(results)),
+        "exact_match": mean(fmean(scores["exact_match"] for scores in tries) for tries in standard.values()),
+        "f1": mean(fmean(scores["f1"] for scores in tries) for tries in standard.values()),
         "questions": len(results),
         "episodes": endings.total(),
         "pass_at": {k: mean(pass_at(k, r) for r in results.values() if len(r) >= k) for k in range(1, most + 1)},
@@ -74,8 +80,8 @@ def episode_stats(episodes: Iterable[Episode]) -> dict[str, Any]:
 def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     """The figures for one line of metrics.jsonl."""
     summary = episode_stats(episodes)
-    row = {name: summary.get(name) for name in ("accuracy", "questions", "rounds", "response_tokens")}
-    row |= {name: summary[name] for name in ("malformed_turns", "resampled_turns")}
+    row = {name: summary[name] for name in ("accuracy", "exact_match", "f1", "questions")}
+    row |= {name: summary.get(name) for name in ("rounds", "response_tokens", "malformed_turns", "resampled_turns")}
     row |= {f"end_{end}": count for end, count in summary["endings"].items()}
     values = defaultdict(list)
     for turn in (turn for episode in episodes for turn in episode.turns):

@@ -1,8 +1,9 @@
 """From a flag such as --judge or --planner-model to the policy that it names."""
 
+import os
 from urllib.parse import urlsplit
 
-from itersynth.card import is_server, locate, model_digest
+from itersynth.card import checkpoint_behind, is_server, locate, model_digest
 from itersynth.distributed import compute_dtype, local_device
 from itersynth.policy import PolicyOrTeacher, Sampling
 from itersynth.remote_policy import RemotePolicy
@@ -31,17 +32,19 @@ def has_gpu(settings: Settings) -> bool:
     return any(local) and local_device().type == "cuda"  # without a local model, torch is never imported
 
 
-def _key(settings: Settings, use: str) -> str:
-    """JUDGE_API_KEY and the like. OPENAI_API_KEY stands in for one host only: OpenAI's, else the first named."""
-    hosts = {use: urlsplit(model).netloc for use, (model, _) in _models(settings).items() if is_server(model)}
-    owner = "api.openai.com" if "api.openai.com" in hosts.values() else next(iter(hosts.values()))
-    return api_key(f"{use.upper()}_API_KEY") or (api_key("OPENAI_API_KEY") if hosts[use] == owner else "")
+def _key(use: str, url: str) -> str:
+    """JUDGE_API_KEY and the like. OPENAI_API_KEY stands in only on the one host that it was issued for."""
+    owner = os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com"
+    same_host = urlsplit(url)[:2] == urlsplit(owner.strip())[:2]  # the scheme too: never in clear text by a slip
+    return api_key(f"{use.upper()}_API_KEY") or (api_key("OPENAI_API_KEY") if same_host else "")
 
 
 def prompt_settings(settings: Settings, use: str) -> ModelFlags:
     """The prompts and thinking mode for this use. The flags speak for --model; any other goes by its own card."""
-    model = _models(settings)[use][0]
-    return settings if model in (settings.model, "teacher") else resolve(ModelFlags, {"model": model}, use)
+    model, name = _models(settings)[use]
+    if model in (settings.model, "teacher"):
+        return settings
+    return resolve(ModelFlags, {"model": checkpoint_behind(model, name)}, use)
 
 
 def open_policy(settings: Settings, use: str, sampling: Sampling, services: Services) -> PolicyOrTeacher:
@@ -50,7 +53,7 @@ def open_policy(settings: Settings, use: str, sampling: Sampling, services: Serv
     if model == "teacher":
         return "teacher"
     if is_server(model):
-        return RemotePolicy(services, use, model, name, _key(settings, use), sampling, thinking)
+        return RemotePolicy(services, use, model, name, _key(use, model), sampling, thinking)
 
     from itersynth.chat import Chat
     from itersynth.local_policy import LocalPolicy

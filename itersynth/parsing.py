@@ -11,10 +11,12 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
 from itersynth.episode import Action
 
-MAX_ITEMS = 5  # queries or URLs in one call; further ones are dropped
+MAX_ITEMS = 5  # calls in one reply, and queries or URLs in one call; further ones are dropped
 
 Signatures = Mapping[str, Mapping[str, type]]  # tool → argument → list (required) or str
 
@@ -25,7 +27,7 @@ def split_thinking(reply: str) -> tuple[str, str]:
     if reply.startswith(("<summary>", "<report>", "<tool_call>", "<answer>")):
         return "", reply  # no thinking, even if it goes on to quote a page that says </think>
     thinking, closed, rest = reply.partition("</think>")
-    if closed or "<think>" in reply:  # thinking that never closes is all there is
+    if closed or re.search(r"(?m)^<think>", reply):  # thinking that never closes is all there is
         return thinking.removeprefix("<think>").strip(), rest.strip()
     return "", reply
 
@@ -34,27 +36,74 @@ def join_thinking(thinking: str, rest: str) -> str:
     return f"<think>\n{thinking}\n</think>\n\n{rest}" if thinking else rest
 
 
-def tagged(text: str, tag: str) -> tuple[str | None, str]:
-    """What the first <tag>…</tag> holds, or None, and the text after it."""
-    inside, closed, after = text.partition(f"<{tag}>")[2].partition(f"</{tag}>")
-    return (inside.strip(), after) if closed else (None, text)
+class Element(NamedTuple):
+    body: str
+    start: int
+    end: int
+    opens_line: bool
+
+
+def elements(text: str, tag: str) -> list[Element]:
+    """Each <tag>…</tag> that holds something. A model also talks about its tags: "I will use the <answer> tag"."""
+    opening, closing = f"<{tag}>", f"</{tag}>"
+    found = []
+    end = 0
+    for piece in text.split(closing)[:-1]:
+        end += len(piece) + len(closing)
+        # Of several openings, the real one is the first that begins a line or, failing that, the last.
+        opens_line = re.search(rf"(?m)^[ \t]*{opening}", piece)
+        body = piece[opens_line.end() :] if opens_line else piece.rpartition(opening)[2]
+        if opening in piece and body.strip():
+            found.append(Element(body.strip(), end - len(closing) - len(body), end, bool(opens_line)))
+    return found
+
+
+def tagged(text: str, tag: str) -> Element | None:
+    """The element that the model meant: the first that begins a line, else the first that is more than "…"."""
+    return min(elements(text, tag), key=lambda e: (not e.opens_line, not e.body.strip(".…")), default=None)
 
 
 def parse_summary(reply: str) -> str | None:
-    return tagged(split_thinking(reply)[1], "summary")[0] or None
+    summary = tagged(split_thinking(reply)[1], "summary")
+    return summary.body if summary else None
 
 
 def parse_step(reply: str, tools: Signatures, with_report: bool = False) -> tuple[str | None, Action | None]:
     """The report, if one is expected, and the action. None stands for malformed."""
     text = split_thinking(reply)[1]
-    report, text = tagged(text, "report") if with_report else (None, text)
-    if with_report and report is None and "<report>" in text:
+    if not with_report:
+        return None, parse_action(text, tools)
+    if report := tagged(text, "report"):
+        return report.body, parse_action(text[report.end :], tools)
+    if "<report>" in text.rpartition("</report>")[2]:
         return None, None  # cut off inside the report: what it quotes is no action
-    first = re.search("<(tool_call|answer)>", text)
-    body = tagged(text, first[1])[0] if first else None
-    if not first or not body:
-        return report, None
-    return report, Action("answer", {"text": body}) if first[1] == "answer" else parse_call(body, tools)
+    return None, parse_action(text, tools)
+
+
+def parse_action(text: str, tools: Signatures) -> Action | None:
+    """An answer that comes first and begins its line is the action. Otherwise any tool calls are."""
+    answer = tagged(text, "answer")
+    calls = [call for call in elements(text, "tool_call") if call.opens_line or "{" in call.body]
+    if answer and (not calls or (answer.opens_line and answer.start < calls[0].start)):
+        return Action("answer", {"text": unboxed(answer.body)})
+    actions = [parse_call(call.body, tools) for call in calls[:MAX_ITEMS]]
+    if not actions or None in actions:
+        return None
+    return actions[0] if len(actions) == 1 else Action("several", {"calls": [list(a) for a in actions if a]})
+
+
+def unboxed(answer: str) -> str:
+    r"""What \boxed{…} holds, as models trained on mathematics write it. Two boxes are a hedge, and stay."""
+    if answer.count("\\boxed{") != 1:
+        return answer
+    inside = answer.partition("\\boxed{")[2]
+    depth = 1
+    for brace in re.finditer("[{}]", inside):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            plain = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", inside[: brace.start()])
+            return re.sub(r"\\([ %$&#_])", r"\1", plain).strip() or answer
+    return answer
 
 
 def parse_call(body: str, tools: Signatures) -> Action | None:
@@ -64,6 +113,10 @@ def parse_call(body: str, tools: Signatures) -> Action | None:
         arguments = {}
         for position, (argument, kind) in enumerate(tools[name].items()):
             value = given[argument] if position == 0 else given.get(argument, "")  # only the first is required
+            if kind is list and isinstance(value, str) and value.lstrip().startswith("["):
+                with suppress(ValueError):  # a list written as a string: '["a", "b"]'
+                    listed = json.loads(value)
+                    value = listed if all(isinstance(item, str) for item in listed) else value
             items = value[:MAX_ITEMS] if kind is list and isinstance(value, list) else [value]
             # This fails unless every item is a string, and one that UTF-8 can hold: "\ud800" is valid JSON.
             "".join(items).encode()
@@ -78,7 +131,8 @@ def parse_call(body: str, tools: Signatures) -> Action | None:
 def render_action(action: Action) -> str:
     if action.name == "answer":
         return f"<answer> {action.arguments['text']}</answer>"
-    return f"<tool_call>{json.dumps(action._asdict(), ensure_ascii=False)}</tool_call>"
+    calls = (json.dumps(call._asdict(), ensure_ascii=False) for call in action.calls)
+    return "\n".join(f"<tool_call>{call}</tool_call>" for call in calls)
 
 
 def repair(reply: str, tools: Signatures) -> str | None:

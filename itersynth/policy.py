@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple, Protocol
 
 from itersynth.episode import Message, Turn
+from itersynth.prompts import defuse
 
 HELPER_TOKENS = 4096  # in the reply of a judge or an extractor
 
@@ -26,13 +27,13 @@ class Policy(Protocol):
 PolicyOrTeacher = Policy | Literal["teacher"]  # the scripted teacher is made anew for each episode
 
 
-def estimate_tokens(messages: list[Message]) -> int:
-    """Without a tokenizer: three bytes a token, which is a little high for both English and Chinese."""
-    return sum(len(message.content.encode()) // 3 + 4 for message in messages)
+def estimate_tokens(messages: list[Message], bytes_per_token: float = 3) -> int:
+    """Without a tokenizer. The default is cautious: English has about 4.2 bytes a token."""
+    return sum(int(len(message.content.encode()) / bytes_per_token) + 4 for message in messages)
 
 
 async def ask(policy: Policy, instructions: str, material: str, seed: int = 0) -> str:
     """One question to a helper model. The reply is empty if it was cut off, or the question did not fit."""
-    turn = Turn("helper", [Message("system", instructions), Message("user", material)])
+    turn = Turn("helper", [Message("system", instructions), Message("user", defuse(material))])
     room = policy.window - policy.count(turn.messages)
     return turn.response if room > 0 and await policy.respond(turn, min(room, HELPER_TOKENS), seed) else ""

@@ -4,10 +4,14 @@ What turns have in common comes first (instructions, question, summary) and the 
 Synthesizer reuses the Planner's KV cache. The `brief` style is for tuned models, which need no instructions.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from itersynth.episode import Message
+
+CONTROL = re.compile(r"<(?=[|｜])")  # <|im_end|> and its kind
+TAGS = re.compile(r"<(?=/?(?:think|tool_call|tool_response)>)")  # single tokens, for Qwen3
 
 ACTIONS = """\
 An action is either one tool call:
@@ -85,7 +89,7 @@ class Prompts:
 
     def actor(self, question: str, history: list[Message], forced: bool, results: str) -> list[Message]:
         if not history:
-            return self._prompt("actor", f"Question: {question}\n", forced)
+            return self._prompt("actor", f"Question: {defuse(question)}\n", forced)
         return [*history, self._prompt("actor", _wrapped(results), forced)[-1]]
 
     def _prompt(self, role: str, text: str, forced: bool = False) -> list[Message]:
@@ -94,13 +98,22 @@ class Prompts:
         return [*system, Message("user", text + ROLE_PARTS[style]["forced" if forced else role])]
 
 
+def defuse(outside: str) -> str:
+    """A server tokenizes for itself, so a zero-width space is all that keeps a page from writing control tokens.
+
+    A local model gets the same text, so that it sees the same prompts in training as when it is served.
+    """
+    return TAGS.sub("<\u200b", CONTROL.sub("<\u200b", outside))
+
+
 def _state(question: str, memory: str, name: str = "Summary") -> str:
-    return f"Question: {question}\n{name}: {memory or 'empty'}\n"
+    return defuse(f"Question: {question}\n{name}: {memory or 'empty'}\n")
 
 
 def _step(action: str, results: str) -> str:
+    action = CONTROL.sub("<\u200b", action)  # the model's own reply, whose tags are real
     return f"Action: {action}\n{_wrapped(results)}"
 
 
 def _wrapped(results: str) -> str:
-    return f"<results>\n{results}\n</results>\n"
+    return f"<results>\n{defuse(results)}\n</results>\n"

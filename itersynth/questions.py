@@ -4,12 +4,16 @@ import ast
 import base64
 import hashlib
 import itertools
+import json
 import random
 import re
 import sys
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from itersynth.card import knows_world
 from itersynth.episode import Hop, Question
 from itersynth.errors import UserError
 from itersynth.records import as_text, read_records
@@ -17,23 +21,49 @@ from itersynth.settings import Settings
 from itersynth.world import world_file
 
 QUESTION_COLUMNS = ("question", "problem", "prompt")
-ANSWER_COLUMNS = ("answer", "answers", "final_answer", "golden_answers", "answer_aliases")
+# A name that says "gold" beats a plain one: beside `ground_truth`, `answer` is what some system replied.
+PLAIN_ANSWERS = ("answer", "answers", "final_answer")
+GOLD_ANSWERS: tuple[str, ...] = ("golden_answers", "gold_answer", "gold_answers", "ground_truth", "ground_truths")
+GOLD_ANSWERS += ("reference_answer", "expected_answer", "correct_answer")
+ALIASES = ("answer_aliases", "aliases", "possible_answers", "acceptable_answers", "alternative_answers")
+# A question that comes with one of these can't be answered from text.
+ATTACHMENTS = ("image", "images", "image_path", "image_url", "audio", "video", "file_name", "attachment", "attachments")
+# One string of Python or JSON, or the end of a record, and the gap to the next where NumPy leaves out the comma.
+LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s*(?=['"{]))?""")
 
 
 def load_questions(settings: Settings, split: str, need_answers: bool = True) -> list[Question]:
     """The first --limit of --data or, without it, of the generated world's train or test split."""
-    if not settings.data and settings.search in ("serper", "searxng"):
-        raise UserError(f"--search {settings.search} needs --data: the generated world's people are not on the web")
+    if not settings.data:
+        require_world(settings, "--data")
+        if settings.search != "local" or settings.corpus:
+            source = f"--corpus {settings.corpus}" if settings.corpus else f"--search {settings.search}"
+            raise UserError(f"{source} needs --data: the generated world's questions are about invented people")
     path = Path(settings.data) if settings.data else world_file(Path(settings.cache_dir), split)
-    return read_questions(path, need_answers)[: settings.limit or None]
+    questions = read_questions(path, need_answers)
+    if settings.shuffle:
+        random.Random(0).shuffle(questions)  # the same whatever --seed and --limit are
+    elif settings.data and 0 < settings.limit < len(questions):
+        notice = f"using the first {settings.limit:,} of {len(questions):,} questions; --shuffle draws from all"
+        print(f"{path}: {notice}", file=sys.stderr)
+    return questions[: settings.limit or None]
+
+
+def require_world(settings: Settings, lacking: str) -> None:
+    """Only a model that was made for the generated world gets it unasked. Any other would score 0% without a word."""
+    if not knows_world(settings.model, settings.api_model):
+        raise UserError(
+            f"--model {settings.model} needs {lacking}. For the generated world, "
+            "`python -m itersynth.world` writes its questions and its corpus"
+        )
 
 
 def read_questions(path: Path, need_answers: bool = True) -> list[Question]:
     questions: dict[str, Question] = {}
-    with_image = 0
+    skipped: Counter[str] = Counter()
     for row, record in read_records(path, QUESTION_COLUMNS):
-        if as_text(record.get("image")):  # HLE: the papers use the text-only part
-            with_image += 1
+        if attached := [name for name in ATTACHMENTS if as_text(record.get(name)) not in ("", "[]")]:
+            skipped[attached[0]] += 1
             continue
         try:
             question = _question(_decrypted(record), default_id=str(len(questions) + 1))
@@ -46,8 +76,9 @@ def read_questions(path: Path, need_answers: bool = True) -> list[Question]:
         while question.id in questions:
             question = question._replace(id=f"{question.id}#{len(questions) + 1}")
         questions[question.id] = question
-    if with_image:
-        print(f"{path}: skipped {with_image} questions that have an image", file=sys.stderr)
+    if skipped:
+        notice = f"skipped {skipped.total()} questions that come with a file, in the column {' or '.join(skipped)}"
+        print(f"{path}: {notice}", file=sys.stderr)
     if not questions:
         raise UserError(f"{path}: holds no questions")
     return list(questions.values())
@@ -57,26 +88,32 @@ def _question(record: dict[str, Any], default_id: str) -> Question:
     cell = next((record[name] for name in QUESTION_COLUMNS if name in record), None)
     if isinstance(cell, list | dict) or not as_text(cell):
         raise ValueError(f"no question text; the columns are {', '.join(record)}")
-    answers = [answer for name in ANSWER_COLUMNS for answer in _answers(record.get(name)) if answer]
+    plain, gold, aliases = (_answers(record, columns) for columns in (PLAIN_ANSWERS, GOLD_ANSWERS, ALIASES))
+    if record.keys() & GOLD_ANSWERS:
+        plain = [answer for answer in plain if answer in gold]
     name = as_text(record.get("id", record.get("task_id"))) or default_id
-    return Question(name, as_text(cell), tuple(dict.fromkeys(answers)), _hops(record))
+    return Question(name, as_text(cell), tuple(dict.fromkeys(plain + gold + aliases)), _hops(record))
 
 
 def _unpacked(cell: Any) -> Any:
-    """A table's cell holds a list as text: ["a", "b"] or ['a', 'b']."""
+    """A table's cell holds a list as text: ["a", "b"], ['a', 'b'] or, from NumPy, ['a' 'b']."""
     if isinstance(cell, str) and re.match(r"""\s*\[\s*["'{\]]""", cell):
-        try:
-            return ast.literal_eval(cell.strip())
-        except (ValueError, SyntaxError, TypeError):
-            pass  # ordinary text that starts with a bracket
-    return cell
+        with suppress(ValueError):
+            return json.loads(cell, parse_float=str)
+        with suppress(ValueError, SyntaxError, TypeError):
+            # Without a comma, Python would join the two strings.
+            return ast.literal_eval(LIST_ITEM.sub(lambda m: m[1] + "," * (m[2] is not None), cell.strip()))
+    return cell  # perhaps ordinary text that starts with a bracket
 
 
-def _answers(cell: Any) -> list[str]:
-    values = value if isinstance(value := _unpacked(cell), list) else [value]
+def _answers(record: dict[str, Any], columns: tuple[str, ...]) -> list[str]:
+    values = []
+    for name in columns:
+        cell = _unpacked(record.get(name))
+        values += cell if isinstance(cell, list) else [cell]
     if any(isinstance(value, dict | list) for value in values):
         raise ValueError("an answer must be text, a number or a list of those")
-    return [as_text(value) for value in values]
+    return [as_text(value) for value in values if as_text(value)]
 
 
 def _hops(record: dict[str, Any]) -> tuple[Hop, ...]:
@@ -86,18 +123,19 @@ def _hops(record: dict[str, Any]) -> tuple[Hop, ...]:
         def earlier_answer(mark: re.Match[str]) -> str:
             return as_text(steps[int(mark[1]) - 1]["answer"]) if int(mark[1]) <= len(steps) else mark[0]
 
-        return tuple(
-            Hop(
-                re.sub(r"#([1-9])\b", earlier_answer, step["question"]).replace(" >> ", " "),
-                as_text(step["answer"]),
-                titles.get(step.get("paragraph_support_idx"), ""),
-            )
-            for step in steps
-        )
+        def hop(step: dict[str, Any]) -> Hop:
+            query = re.sub(r"#([1-9])\b", earlier_answer, step["question"]).replace(" >> ", " ")
+            title = titles.get(step.get("paragraph_support_idx"), "")
+            if "paragraph_support_title" in step:  # MoreHopQA, in which a step without a page is reasoning
+                title = as_text(step["paragraph_support_title"])
+                query = query if title else ""
+            return Hop(query, as_text(step["answer"]), title)
+
+        return tuple(map(hop, steps))
     hops = _unpacked(record.get("hops"))
     if not isinstance(hops, list):  # absent, or a column that merely counts them
         return ()
-    return tuple(Hop(as_text(hop["query"]), as_text(hop["answer"]), as_text(hop.get("title"))) for hop in hops)
+    return tuple(Hop(as_text(h["query"]), as_text(h["answer"]), as_text(h.get("title"))) for h in hops)
 
 
 def _decrypted(record: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import itertools
 import json
 import zipfile
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -129,11 +129,32 @@ def _delimited(path: Path, needed: Collection[str]) -> Rows:
         return max((len(cells) for cells in rows if _is_header(cells, needed)), default=0)
 
     separator = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=header_width)
-    reader = csv.reader(_lines(path), delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        yield from _table(path, ((reader.line_num, cells) for cells in reader), needed)
-    except csv.Error as error:
-        raise UserError(f"{path}, row {reader.line_num}: {error}; check the quotes in or above this row") from None
+    return _table(path, _cells(path, separator), needed)
+
+
+def _cells(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Spreadsheets quote a cell as CSV does. But between tabs, many programs leave a quotation mark as it was typed."""
+    taken: list[str] = []  # the lines of the row in hand
+
+    def lines() -> Iterator[str]:
+        for line in _lines(path):
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
+    while True:
+        taken.clear()
+        try:
+            cells = next(reader, None)
+            if separator == "\t" and len(taken) > 1 and all("\t" in line for line in taken):
+                raise csv.Error("a quotation mark joins lines that look like rows of their own")
+        except csv.Error as error:
+            if separator != "\t" or len(taken) > 1:
+                raise UserError(f"{path}, row {reader.line_num}: {error}; check the quotes in or above it") from None
+            cells = taken[0].rstrip("\n").split("\t")
+        if cells is None:
+            return
+        yield reader.line_num, cells
 
 
 def _workbook(path: Path, needed: Collection[str]) -> Rows:
@@ -144,14 +165,17 @@ def _workbook(path: Path, needed: Collection[str]) -> Rows:
         return f"{cell.value * 100:.12g}%" if percent else cell.value
 
     try:
-        book = openpyxl.load_workbook(path, data_only=True)
+        book = openpyxl.load_workbook(path, data_only=True, read_only=True)
     except (zipfile.BadZipFile, KeyError) as error:
         raise UserError(f"{path}: not an xlsx workbook ({error})") from None
-    sheets = [s for s in book if any(_is_header(row, needed) for row in itertools.islice(s.values, HEADER_WITHIN))]
-    if len(sheets) > 1:
-        raise UserError(f"{path}: sheets {sheets[0].title} and {sheets[1].title} both hold records; keep one")
-    rows = (sheets or book.worksheets)[0].iter_rows()
-    return _table(path, enumerate(([shown(cell) for cell in row] for row in rows), 1), needed)
+    with closing(book):
+        for sheet in book:
+            sheet.reset_dimensions()  # one formatted cell far away would stretch every row and column to it
+        sheets = [s for s in book if any(_is_header(row, needed) for row in itertools.islice(s.values, HEADER_WITHIN))]
+        if len(sheets) > 1:
+            raise UserError(f"{path}: sheets {sheets[0].title} and {sheets[1].title} both hold records; keep one")
+        rows = enumerate((sheets or book.worksheets)[0].iter_rows(), 1)
+        yield from _table(path, ((row, [shown(cell) for cell in cells]) for row, cells in rows if cells), needed)
 
 
 def _parquet(path: Path) -> Rows:

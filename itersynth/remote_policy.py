@@ -5,17 +5,18 @@ import sys
 from typing import Any
 
 from itersynth.episode import Message, Turn
-from itersynth.errors import ContextFull, UserError
+from itersynth.errors import ContextFull, Outage, ServiceDown, UserError
 from itersynth.parsing import join_thinking
 from itersynth.policy import Sampling, estimate_tokens
 from itersynth.records import as_text
 from itersynth.services import Rejected, Services
 
 OVERFLOW = re.compile(r"context.(length|size|window)|maximum.{0,20}length|too long|too many tokens", re.IGNORECASE)
-# The server tokenizes for itself, so a zero-width space is all that keeps these from becoming control tokens.
-CONTROL = re.compile(r"<(?=[|｜]|/?(?:think|tool_call|tool_response)>)")
 MIN_REPLY = 128  # tokens; a window with less room than this is full
+MIN_MEASURED = 500  # tokens; a shorter prompt is much of it template, and no window is so small
 OPTIONAL = ("chat_template_kwargs", "top_k", "top_p", "temperature", "seed")
+
+Reply = tuple[str, bool, dict[str, int]]  # the text, whether it is whole, and the server's counts of tokens
 
 
 class RemotePolicy:
@@ -31,38 +32,68 @@ class RemotePolicy:
         self.options |= {"top_k": sampling.top_k} if sampling.top_k else {}
         self.options |= {} if thinking else {"chat_template_kwargs": {"enable_thinking": False}}
         self.refused: set[str] = set()  # fields that this server has said it does not take
+        self.bytes_seen = self.tokens_seen = 0  # of the prompts that the server has counted for us
+        self.suspect_ratio = 5.0  # more bytes a token than this, and a prompt may have been cut
 
     def count(self, messages: list[Message]) -> int:
-        return estimate_tokens(messages)
+        if not self.tokens_seen:
+            return estimate_tokens(messages)
+        return estimate_tokens(messages, self.bytes_seen / self.tokens_seen)
 
     async def respond(self, turn: Turn, max_tokens: int, seed: int) -> bool:
-        messages = [
-            {"role": role, "content": CONTROL.sub("<\u200b", text) if role == "user" else text}
-            for role, text in turn.messages
-        ]
+        turn.response, whole, usage = await self._complete(turn.messages, max_tokens, seed)
+        if usage.get("prompt_tokens", 0) >= MIN_MEASURED:
+            await self._calibrate(turn.messages, usage["prompt_tokens"])
+        turn.prompt_tokens = usage.get("prompt_tokens") or self.count(turn.messages)
+        turn.response_tokens = usage.get("completion_tokens") or self.count([Message("assistant", turn.response)])
+        self.services.counts[f"{self.service}_prompt_tokens"] += turn.prompt_tokens
+        self.services.counts[f"{self.service}_response_tokens"] += turn.response_tokens
+        return whole
+
+    async def _calibrate(self, messages: list[Message], tokens: int) -> None:
+        """Learn the server's bytes a token from its own count, once we are sure that it read the whole prompt."""
+        size = sum(len(message.content.encode()) for message in messages)
+        # Some scripts do take many bytes a token, and a count can be round by chance. So ask before accusing.
+        if size / tokens > self.suspect_ratio or tokens % 1024 == 0:
+            if await self._cuts(messages, tokens):
+                raise Outage(
+                    f"the {self.service} server cuts prompts without saying so: of {size:,} bytes it read {tokens:,} "
+                    "tokens. Raise its context window (for Ollama, OLLAMA_CONTEXT_LENGTH), or lower --max-context to it"
+                )
+            self.suspect_ratio = max(self.suspect_ratio, 1.1 * size / tokens)
+        self.bytes_seen += size
+        self.tokens_seen += tokens
+
+    async def _cuts(self, messages: list[Message], tokens: int) -> bool:
+        """Whether a longer prompt counts no more tokens. Servers drop the oldest text, so that is where we add."""
+        first = [message.role for message in messages].index("user")
+        longer = list(messages)
+        longer[first] = Message("user", "one two three four " * 8 + messages[first].content)
+        try:
+            usage = (await self._complete(longer, 16, 0))[2]
+        except (ContextFull, ServiceDown):
+            return False  # a server that refuses a prompt does not cut it
+        self.services.counts[f"{self.service}_prompt_tokens"] += usage.get("prompt_tokens", 0)
+        self.services.counts[f"{self.service}_response_tokens"] += usage.get("completion_tokens", 0)
+        return usage.get("prompt_tokens", tokens + 1) <= tokens
+
+    async def _complete(self, prompt: list[Message], max_tokens: int, seed: int) -> Reply:
+        messages = [message._asdict() for message in prompt]
         while True:
             limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
             body = self.options | {"messages": messages, limit: max_tokens, "seed": seed % 2**31}
             body = {name: value for name, value in body.items() if name not in self.refused}
             try:
-                reply = await self.services.call(self.service, self.url, _read, 1e9, json=body, headers=self.headers)
-                break
+                return await self.services.call(self.service, self.url, _read, 1e9, json=body, headers=self.headers)
             except Rejected as error:
                 if "could not parse region" in error.text:  # transformers' server, on a malformed tool call
-                    reply = "", False, {}  # the model's fault, so the episode is wrong and not void
-                    break
+                    return "", False, {}  # the model's fault, so the episode is wrong and not void
                 if not OVERFLOW.search(error.text):
                     self._learn(error, body)
                 elif max_tokens // 2 >= MIN_REPLY:
                     max_tokens //= 2  # a server counts the longest reply against its window
                 else:
                     raise ContextFull from None
-        turn.response, whole, usage = reply
-        turn.prompt_tokens = usage.get("prompt_tokens") or self.count(turn.messages)
-        turn.response_tokens = usage.get("completion_tokens") or self.count([Message("assistant", turn.response)])
-        self.services.counts[f"{self.service}_prompt_tokens"] += turn.prompt_tokens
-        self.services.counts[f"{self.service}_response_tokens"] += turn.response_tokens
-        return whole
 
     def _learn(self, error: Rejected, body: dict[str, Any]) -> None:
         """Servers differ in the fields they take, and name the one they refuse. Any other refusal is raised."""
@@ -77,15 +108,25 @@ class RemotePolicy:
         self.refused.add(named[0])
 
 
-def _read(reply: Any) -> tuple[str, bool, dict[str, int]]:
+def _read(reply: Any) -> Reply:
     choice = reply["choices"][0]
     if choice.get("finish_reason") in ("abort", "error", "insufficient_system_resource"):
         raise ValueError(f"the server gave up: {choice['finish_reason']}")
+    if choice.get("finish_reason") == "content_filter":
+        raise Rejected("the server", 200, "its content filter withheld the reply")
     message = choice["message"]
-    thinking = as_text(message.get("reasoning") or message.get("reasoning_content"))
-    text = join_thinking(thinking.replace("</think>", ""), as_text(message.get("content")))
+    content = message.get("content")
+    thinking = as_text(message.get("reasoning") or message.get("reasoning_content") or _text(content, "thinking"))
+    text = join_thinking(thinking.replace("</think>", ""), as_text(_text(content, "text")))
     for call in message.get("tool_calls") or []:  # a server's own parser may have taken the call out of the text
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         text += as_text(f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>')
     usage = {name: count for name, count in (reply.get("usage") or {}).items() if isinstance(count, int)}
     return text, choice.get("finish_reason") != "length", usage
+
+
+def _text(content: Any, kind: str) -> str:
+    """Content is plain text, or a list of parts that each hold text or thinking, perhaps as parts again."""
+    if not isinstance(content, list):
+        return str(content or "") if kind == "text" else ""
+    return "".join(_text(part.get(kind), "text") for part in content if part.get("type") == kind)

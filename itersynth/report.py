@@ -7,6 +7,7 @@ receives the run as JSON and only ever sets text, never markup.
 import difflib
 import json
 import re
+import sys
 from collections.abc import Sequence
 from itertools import groupby, islice
 from pathlib import Path
@@ -16,8 +17,8 @@ from itersynth.advantages import ALGORITHMS
 from itersynth.episode import Episode, Turn, read_episodes
 from itersynth.parsing import split_thinking
 from itersynth.records import json_lines
-from itersynth.search import CJK
 from itersynth.storage import atomic, read_json
+from itersynth.text import CJK
 
 T = TypeVar("T")
 PAGE = Path(__file__).with_name("report.html")
@@ -26,6 +27,14 @@ TEXT, BUDGET = 6000, 6_000_000  # characters of one field, and of all episodes
 
 
 def write_report(out: Path) -> None:
+    """The report is only a view of the run, so no fault in it stops the run."""
+    try:
+        _write(out)
+    except Exception as error:
+        print(f"warning: could not write {out / 'report.html'}: {error}", file=sys.stderr)
+
+
+def _write(out: Path) -> None:
     settings = read_json(out / "settings.json")["settings"]
     run: dict[str, Any] = {"name": out.resolve().name, "settings": settings, "sets": []}
     if (out / "metrics.jsonl").exists():
@@ -76,7 +85,10 @@ def _episode(episode: Episode) -> dict[str, Any]:
 def _turn(turn: Turn, old_summary: str) -> dict[str, Any]:
     thinking, said = split_thinking(turn.response)
     if turn.action:
-        said = f"{turn.action.name}: " + "; ".join(_flat(value) for value in turn.action.arguments.values() if value)
+        said = "\n".join(
+            f"{call.name}: " + "; ".join(_flat(value) for value in call.arguments.values() if value)
+            for call in turn.action.calls
+        )
     return {name: getattr(turn, name) for name in ("role", "malformed", "rubric", "reward", "advantage")} | {
         "thinking": _cut(thinking),
         "said": _cut(said) if turn.action or turn.malformed else "",

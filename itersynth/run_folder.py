@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,24 +11,37 @@ from filelock import FileLock, Timeout
 
 from itersynth.card import model_digest
 from itersynth.distributed import Ranks
+from itersynth.episode import SPOOL
 from itersynth.errors import UserError
 from itersynth.flags import dashed
 from itersynth.settings import ModelFlags
 from itersynth.storage import FORMAT, check_format, ignore_in_git, read_json, write_json
 
-OUTPUTS = "episodes.jsonl episodes metrics.jsonl summary.json selected.jsonl checkpoints final report.html".split()
+RESULTS = [
+    *("episodes.jsonl", SPOOL, "verdicts.jsonl", "summary.json", "selected.jsonl", "report.html"),
+    *("metrics.jsonl", "episodes", "held-out", "checkpoints", "final"),
+]
+HOUSEKEEPING = ["settings.json", "tensorboard", ".cost", ".lock", ".episodes.lock", ".*.partial"]
 
 
 @contextmanager
-def lock_run_folder(settings: ModelFlags, ranks: Ranks, fingerprints: Mapping[str, str]) -> Iterator[Path]:
-    """Hold --out for this run. For a setting that names a file, its fingerprint must match, and not the path."""
+def lock_run_folder(
+    settings: ModelFlags,
+    ranks: Ranks,
+    fingerprints: Mapping[str, str],
+    carry_over: Callable[[dict[str, Any]], set[str]] = lambda before: set(),
+) -> Iterator[Path]:
+    """Hold --out for this run. For a setting that names a file, its fingerprint must match, and not the path.
+
+    `carry_over` is shown the settings.json of the run so far, and names further settings that may change.
+    """
     out = Path(settings.out)
     lock = FileLock(out / ".lock")  # the system releases it however the process ends
 
     def enter() -> None:
-        if not (out / "settings.json").exists() and (found := [name for name in OUTPUTS if (out / name).exists()]):
+        if not (out / "settings.json").exists() and (found := [name for name in RESULTS if (out / name).exists()]):
             raise UserError(f"{out} already holds {found[0]}, which this run would overwrite; choose another --out")
-        ignore_in_git(out)
+        ignore_in_git(out, [f"/{name}" for name in RESULTS + HOUSEKEEPING])
         try:
             lock.acquire(blocking=False)
         except Timeout:
@@ -37,12 +50,16 @@ def lock_run_folder(settings: ModelFlags, ranks: Ranks, fingerprints: Mapping[st
         # "kind" is stored, so a script's settings class must keep its name.
         now = {"format": FORMAT, "kind": type(settings).__name__, "settings": _plain(settings), "contents": contents}
         # A start that produced nothing binds nobody.
-        if any(path.is_dir() or path.stat().st_size for name in OUTPUTS for path in out.glob(name)):
-            _compare(read_json(out / "settings.json"), now, settings)
+        if any(path.is_dir() or path.stat().st_size for name in RESULTS for path in out.glob(name)):
+            before = read_json(out / "settings.json")
+            check_format(before, out)
+            if before.get("kind") != now["kind"]:
+                raise UserError(f"{out} holds the output of another script; choose another --out")
+            _compare(before, now, settings, carry_over(before))
         elif (out / "settings.json").exists() and "contents" not in read_json(out / "settings.json"):
             raise UserError(f"{out} already holds a settings.json that is not ours; choose another --out")
         write_json(out / "settings.json", now)
-        for leftover in [*out.glob(".*.partial"), *out.glob("episodes/.*.partial")]:
+        for leftover in [*out.glob(".*.partial"), *out.glob("episodes/.*.partial"), *out.glob("held-out/.*.partial")]:
             if leftover.is_file():
                 leftover.unlink()
 
@@ -59,14 +76,14 @@ def _plain(settings: ModelFlags) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(settings).items()}
 
 
-def _compare(before: dict[str, Any], now: dict[str, Any], settings: ModelFlags) -> None:
-    check_format(before, settings.out)
-    if before.get("kind") != now["kind"]:
-        raise UserError(f"{settings.out} holds the output of another script; choose another --out")
+def _compare(before: dict[str, Any], now: dict[str, Any], settings: ModelFlags, free: set[str]) -> None:
     changes = []
     for field in dataclasses.fields(settings):
         name = field.name
-        old, new = before["settings"].get(name, now["settings"][name]), now["settings"][name]
+        if name in free:
+            continue
+        # A setting that is newer than the run had, in effect, its default.
+        old, new = before["settings"].get(name, field.default), now["settings"][name]
         if name in now["contents"] and name in before["contents"]:
             if before["contents"][name] != now["contents"][name]:
                 changes.append(f"{dashed(name)} has other content" + (f" (it was {old})" if old != new else ""))

@@ -6,6 +6,8 @@ import random
 
 from itersynth.storage import seed_from
 
+FLOOR = 0.05  # of the peak learning rate
+
 
 @functools.lru_cache(2)
 def _epoch_order(size: int, seed: int, epoch: int) -> list[int]:
@@ -20,6 +22,11 @@ def batch_indices(step: int, batch_size: int, size: int, seed: int) -> list[int]
 
 def warm_up(step: int, steps: int) -> float:
     return min(1.0, step / max(1, steps))
+
+
+def decay(step: int, steps: int) -> float:
+    """In a straight line from 1 to a floor at step `steps`, so that a longer run still learns. With 0 steps, 1."""
+    return max(FLOOR, 1 - (step - 1) / steps) if steps else 1.0
 
 
 def cosine(step: int, steps: int) -> float:

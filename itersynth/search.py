@@ -1,36 +1,54 @@
-"""Local search: BM25 over a corpus file, on SQLite's FTS5. The index is built once and reused."""
+"""Local search: BM25 over a corpus file. SQLite's FTS5 stems and stores the words; the index is built once."""
 
 import functools
+import math
 import re
 import sqlite3
-import unicodedata
+from array import array
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from filelock import FileLock
+import numpy as np
+from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from itersynth.errors import UserError
+from itersynth.flags import interruptible
 from itersynth.records import as_text, read_records
-from itersynth.storage import FORMAT, atomic, file_digest
+from itersynth.storage import atomic, file_digest
+from itersynth.text import CJK, fold
 
-CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-MAX_TERMS = 64  # of one query
+VERSION = 2  # of the index; one of another version is built again from its corpus
+MAX_TERMS = 512  # of one query
+MAX_REMEMBERED = 2**24  # scores of a term in a passage that stay in memory, at 16 bytes each
+K1, B = 1.2, 0.75  # BM25's usual constants
+MIN_IDF = 1e-6  # the weight of a term that half of all passages have
 
-SCHEMA = """
+TOKENIZER = "tokenize='porter unicode61 remove_diacritics 2'"
+SCHEMA = f"""
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
 CREATE TABLE passages (title TEXT, url TEXT, text TEXT);
-CREATE VIRTUAL TABLE terms USING fts5(title, text, content='', tokenize='porter unicode61');
+CREATE TABLE lengths (words BLOB);
+CREATE VIRTUAL TABLE terms USING fts5(title, text, content='', {TOKENIZER});
+CREATE VIRTUAL TABLE counts USING fts5vocab(terms, row);
+CREATE VIRTUAL TABLE occurrences USING fts5vocab(terms, instance);
 """
 FINISH = """
 CREATE INDEX by_title ON passages (title COLLATE NOCASE);
 CREATE INDEX by_url ON passages (url) WHERE url != '';
 INSERT INTO terms (terms) VALUES ('optimize');
 """
-BEST = "SELECT bm25(terms, 2, 1) AS score, rowid FROM terms WHERE terms MATCH ? ORDER BY score, rowid LIMIT ?"
+# FTS5 offers its stemmer only as a table: a query goes in, and its stems come out. Nothing in it is ever syntax.
+STEMMER = f"""
+PRAGMA temp_store = MEMORY;
+CREATE VIRTUAL TABLE temp.query USING fts5(text, {TOKENIZER});
+CREATE VIRTUAL TABLE temp.stems USING fts5vocab(query, instance);
+"""
+# A passage's row for each time that it has the term, and twice for its title. One string is far quicker than rows.
+OCCURRENCES = "SELECT group_concat(iif(col = 'title', doc || ',' || doc, doc)) FROM occurrences WHERE term = ?"
 
 
 class Passage(NamedTuple):
@@ -39,7 +57,7 @@ class Passage(NamedTuple):
     text: str
 
 
-def segment(text: str, singles: bool = False) -> str:
+def words(text: str, singles: bool = False) -> list[str]:
     """Chinese has no spaces, so a run of it becomes overlapping pairs: 北京市 → 北京 京市.
 
     The index also takes the `singles`, so that a query of one character finds something.
@@ -49,11 +67,11 @@ def segment(text: str, singles: bool = False) -> str:
         run = match[0]
         return f" {' '.join(run[i : i + 2] for i in range(max(1, len(run) - 1)))} {' '.join(run) * singles} "
 
-    return re.sub(f"[{CJK}]+", pairs, unicodedata.normalize("NFKC", text))
+    return re.findall(r"[^\W_]+", re.sub(f"[{CJK}]+", pairs, fold(text)))
 
 
 def query_words(text: str) -> list[str]:
-    return list(dict.fromkeys(re.findall(r"[^\W_]+", segment(text).lower())))[:MAX_TERMS]
+    return list(dict.fromkeys(words(text)))[:MAX_TERMS]
 
 
 def split_contents(contents: str) -> Passage:
@@ -76,56 +94,101 @@ def read_corpus(path: Path) -> Iterator[Passage]:
 
 def build_index(corpus: Path, folder: Path) -> Path:
     """The index of this corpus. It is named by the corpus's content, so an edited file gets a new one."""
-    path = folder / f"{file_digest(corpus)[:24]}-v{FORMAT}.sqlite"
+    path = folder / f"{file_digest(corpus)[:24]}-v{VERSION}.sqlite"
     folder.mkdir(parents=True, exist_ok=True)
+    for leftover in folder.glob(".*.partial"):  # of a build that was killed, unless that still holds its lock
+        name = leftover.name[1:].rsplit(".", 2)[0]
+        with suppress(Timeout), FileLock(folder / f"{name}.lock", timeout=0):
+            leftover.unlink(missing_ok=True)
     with FileLock(f"{path}.lock"):  # one rank builds; the others wait here, then find it
         if not path.exists():
-            with atomic(path) as scratch, closing(sqlite3.connect(scratch)) as db:
-                db.executescript(SCHEMA)
-                row = 0
-                for row, passage in enumerate(tqdm(read_corpus(corpus), "indexing", delay=2, leave=False), 1):
-                    db.execute("INSERT INTO passages (rowid, title, url, text) VALUES (?, ?, ?, ?)", (row, *passage))
-                    indexed = segment(passage.title, singles=True), segment(passage.text, singles=True)
-                    db.execute("INSERT INTO terms (rowid, title, text) VALUES (?, ?, ?)", (row, *indexed))
-                if not row:
-                    raise UserError(f"{corpus}: holds no passages")
-                db.executescript(FINISH)
+            try:
+                with interruptible(), atomic(path) as scratch, closing(sqlite3.connect(scratch)) as db:
+                    _fill(db, corpus)
+            except sqlite3.Error as error:
+                raise UserError(f"could not index {corpus} in {folder}: {error}; is the disk full?") from None
     return path
+
+
+def _fill(db: sqlite3.Connection, corpus: Path) -> None:
+    db.executescript(SCHEMA)
+    lengths = array("I")
+    for row, passage in enumerate(tqdm(read_corpus(corpus), "indexing", delay=2, leave=False), 1):
+        title = words(passage.title, singles=True)
+        text = words(passage.text, singles=True)
+        db.execute("INSERT INTO passages (rowid, title, url, text) VALUES (?, ?, ?, ?)", (row, *passage))
+        db.execute("INSERT INTO terms (rowid, title, text) VALUES (?, ?, ?)", (row, " ".join(title), " ".join(text)))
+        lengths.append(len(title) + len(text))
+    if not lengths:
+        raise UserError(f"{corpus}: holds no passages")
+    db.execute("INSERT INTO lengths VALUES (?)", (lengths,))
+    db.executescript(FINISH)
 
 
 class Index:
     def __init__(self, path: Path) -> None:
         self.db = sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True, check_same_thread=False)
         try:
-            self.size: int = self.db.execute("SELECT max(rowid) FROM passages").fetchall()[0][0]
+            self.db.executescript(STEMMER)
+            self.lengths = np.frombuffer(self._value("SELECT words FROM lengths"), np.uint32)
         except sqlite3.DatabaseError as error:
             raise UserError(f"{path}: {error}; delete it, and it is built again") from None
-        self.frequency = functools.lru_cache(2**16)(self._frequency)
+        self.size = len(self.lengths)
+        self.mean_length = self.lengths.mean()
+        self.remembered: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self.remembered_size = 0
+        self.idf = functools.lru_cache(2**16)(self._idf)
         self.search = functools.lru_cache(2**12)(self._search)
 
-    def _frequency(self, term: str) -> int:
-        return int(self.db.execute("SELECT count(*) FROM terms WHERE terms MATCH ?", (term,)).fetchall()[0][0])
-
     def _search(self, query: str, count: int) -> list[Passage]:
-        # Each word goes in quotes, so that nothing in a query is FTS5 syntax.
-        words = query_words(query)
-        terms = sorted(filter(self.frequency, (f'"{word}"' for word in words)), key=self.frequency)
-        if not terms:
-            return []
-        # Scoring every passage that says "city" is what makes BM25 slow. So the rarest terms choose the
-        # candidates, and the others only add to their scores. A term in half of all passages weighs nothing.
-        rare, common, candidates = terms[:1], [], self.frequency(terms[0])
-        for term in terms[1:]:
-            candidates += self.frequency(term)
-            if candidates <= max(1000, self.size // 25):
-                rare.append(term)
-            elif self.frequency(term) < self.size / 2:
-                common.append(term)
-        scored = self.db.execute(BEST, (" OR ".join(rare), count)).fetchall()
-        if common:
-            scored += self.db.execute(BEST, (f"({' OR '.join(rare)}) AND ({' OR '.join(common)})", count)).fetchall()
-        rows = list(dict.fromkeys(row for _, row in sorted(scored)))[:count]
-        return [passage for row in rows for passage in self._passages("rowid = ?", row)]
+        terms = [term for term in self._stems(query) if self.idf(term)]
+        common = [term for term in terms if self.idf(term) == MIN_IDF]
+        scores = np.zeros(self.size)
+        best = self._add_scores(scores, [term for term in terms if term not in common], count + 1)
+        # Words such as "the" are the dearest to score, and all together add at most this. They only break ties.
+        reach = len(common) * MIN_IDF * (K1 + 1)
+        if common and (len(best) <= count or (-np.diff(scores[best]) <= reach).any()):
+            best = self._add_scores(scores, common, count)
+        return [passage for place in best[:count] for passage in self._passages("rowid = ?", int(place) + 1)]
+
+    def _add_scores(self, scores: np.ndarray, terms: list[str], count: int) -> np.ndarray:
+        """Add these terms to each passage's score, and return the best passages. Of equals, the earlier wins."""
+        for term in terms:
+            places, term_scores = self._term_scores(term)
+            scores[places] += term_scores
+        places = np.flatnonzero(scores)
+        if len(places) > count:
+            lowest = np.partition(scores[places], -count)[-count]
+            places = places[scores[places] >= lowest]
+        return places[np.argsort(-scores[places], kind="stable")[:count]]
+
+    def _term_scores(self, term: str) -> tuple[np.ndarray, np.ndarray]:
+        """The passages that have this term, and its score in each. Most of a query's words have come up before."""
+        if term not in self.remembered:
+            rows = np.fromstring(self._value(OCCURRENCES, term), np.int64, sep=",")
+            places, tf = np.unique(rows - 1, return_counts=True)
+            # BM25:  idf · tf · (k1 + 1) / (tf + k1 · (1 − b + b · length / mean length))
+            scores = self.idf(term) * tf * (K1 + 1) / (tf + K1 * (1 - B + B * self.lengths[places] / self.mean_length))
+            if self.remembered_size > MAX_REMEMBERED:
+                self.remembered.clear()
+                self.remembered_size = 0
+            self.remembered[term] = places, scores
+            self.remembered_size += len(places) + 32  # the arrays themselves take as much as 32 scores
+        return self.remembered[term]
+
+    def _idf(self, term: str) -> float:
+        """0 for a term that no passage has."""
+        n = self._value("SELECT total(doc) FROM counts WHERE term = ?", term)
+        return max(MIN_IDF, math.log((self.size - n + 0.5) / (n + 0.5))) if n else 0.0
+
+    def _stems(self, query: str) -> list[str]:
+        self.db.execute("INSERT INTO query VALUES (?)", (" ".join(query_words(query)),))
+        stems = [stem for (stem,) in self.db.execute("SELECT term FROM stems")]
+        self.db.rollback()
+        return stems
+
+    def _value(self, statement: str, *values: object) -> Any:
+        return self.db.execute(statement, values).fetchall()[0][0]
 
     def document(self, address: str) -> list[Passage]:
         """Every passage with this URL or, failing that, this title."""

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from itersynth.card import CARD, card_of, is_server, locate
+from itersynth.advantages import ALGORITHMS
+from itersynth.card import CARD, SAMPLING, card_of, checkpoint_behind, is_server, locate
 from itersynth.errors import UserError
-from itersynth.flags import dashed, flag
+from itersynth.flags import check_values, dashed, flag
 from itersynth.policy import Sampling
+from itersynth.storage import read_json
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "itersynth")
 EVAL_RESAMPLES = 2  # times that evaluation draws a malformed action again
@@ -39,8 +41,9 @@ class ModelFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class AgentFlags:
-    data: str = flag("", "a file of questions [the generated world]")
+    data: str = flag("", "a file of questions [for the tiny model and the teacher, the generated world's]")
     limit: int = flag(0, "use only the first questions; 0 is all")
+    shuffle: bool = flag(False, "put the questions in a fixed random order, so that --limit draws from the whole file")
     max_rounds: int = flag(30, "tool calls before the model is told to answer")
     max_new_tokens: int = flag(0, "tokens in one reply; 0 is 8,192 where a summary is written, else 4,096")
     temperature: float = flag(0.6, "sampling temperature; 0 is greedy")
@@ -67,7 +70,7 @@ class AgentFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFlags:
-    corpus: str = flag("", "a file of passages, for local search [the generated world's]")
+    corpus: str = flag("", "a file of passages, for local search [without --data, the generated world's]")
     search: str = flag("local", "the search engine", choices=("local", "serper", "searxng", "retriever"))
     search_url: str = flag("", "the search engine's base URL; Serper has a default")
     tools: tuple[str, ...] = flag((), "any of search, visit, scholar and python [search, and visit where possible]")
@@ -106,6 +109,12 @@ class Settings(ModelFlags, AgentFlags, ToolFlags, ServiceFlags):
             raise UserError(f"--corpus is for local search, not --search {self.search}")
         if self.search == "local" and self.search_url:
             raise UserError("--search-url needs --search serper, searxng or retriever")
+        for use in ("model", "planner_model", "synthesizer_model", "extractor_model", "judge"):
+            name = f"{use.removesuffix('model').rstrip('_')}_api_model".lstrip("_")
+            if getattr(self, name) and not is_server(getattr(self, use)):
+                raise UserError(f"{dashed(name)} names a model on a server, so {dashed(use)} must be that server's URL")
+        if self.rubrics and self.judge == "rule":
+            raise UserError("--rubrics is for an LLM judge; give --judge too")
         if self.search == "local" and self.data and not self.corpus:
             raise UserError("--data needs something to search: --corpus FILE, or --search and a web engine")
 
@@ -139,14 +148,36 @@ def resolve(kind: type[S], given: dict[str, Any], script: str) -> S:
     model = given.get("model", "tiny")
     if issubclass(kind, TrainFlags) and (is_server(model) or model == "teacher"):
         raise UserError(f"--model {model} can't be trained: give a checkpoint folder or a hub name")
-    card = card_of(model)
-    names = {field.name for field in dataclasses.fields(kind)}
+    check_values(kind, given)
+    values: dict[str, Any] = {"out": f"runs/{script}"} | _card_settings(kind, given, script) | given
+    if algorithm := values.get("algorithm"):
+        values.setdefault("alpha", ALGORITHMS[algorithm].alpha)
+    # A run keeps the decay that it began with, whatever the card has come to say.
+    stored = Path(values["out"], "settings.json")
+    if "decay_steps" in values.keys() - given.keys() and stored.exists() and stored.with_name("episodes").exists():
+        values["decay_steps"] = read_json(stored).get("settings", {}).get("decay_steps", 0)
+    return kind(**values)
+
+
+def _card_settings(kind: type[S], given: dict[str, Any], script: str) -> dict[str, Any]:
+    def checkpoint(role: str) -> str:
+        return checkpoint_behind(given.get(f"{role}model", "tiny"), given.get(f"{role}api_model", ""))
+
+    if not (card := card_of(checkpoint(""))):
+        return {}
+    path, names = locate(checkpoint("")) / CARD, {field.name for field in dataclasses.fields(kind)}
     if unknown := card.get(script, {}).keys() - names:
-        raise UserError(f"{locate(model) / CARD}: {script} has no setting {min(unknown)}")
+        raise UserError(f"{path}: {script} has no setting {min(unknown)}")
     shared = {name: value for name, value in card.get("all", {}).items() if name in names}
     # A card's limits on length suit its own model. With another in a role, they hold only if both cards agree.
-    for other in {given.get("planner_model", ""), given.get("synthesizer_model", "")} - {"", "teacher"}:
-        for name in ("max_context", "max_new_tokens", "kv_cache_gb"):
-            if shared.get(name) != card_of(other).get("all", {}).get(name):
-                shared.pop(name, None)
-    return kind(**{"out": f"runs/{script}"} | shared | card.get(script, {}) | given)
+    for role in ("planner_", "synthesizer_"):
+        if given.get(f"{role}model", "") not in ("", "teacher"):
+            other = card_of(checkpoint(role)).get("all", {})
+            for name in ("max_context", "max_new_tokens", "kv_cache_gb"):
+                if shared.get(name) != other.get(name):
+                    shared.pop(name, None)
+    values = shared | card.get(script, {})
+    check_values(kind, values, f"{path}: ")
+    if issubclass(kind, TrainFlags):  # a card's sampling is for using the model; training draws from the policy itself
+        return {name: value for name, value in values.items() if name not in SAMPLING}
+    return values

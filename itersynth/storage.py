@@ -50,8 +50,14 @@ def append_line(path: Path, record: object) -> None:
 def drop_torn_line(path: Path) -> None:
     """Cut off a last line that a crash left without its newline."""
     with path.open("a+b") as file:
-        file.seek(0)
-        file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+        end = file.seek(0, os.SEEK_END)
+        while end:  # backwards, a block at a time: the file may be huge
+            start = file.seek(max(0, end - 2**16))
+            end = start + file.read(end - start).rfind(b"\n") + 1
+            if end > start:
+                break
+        if end < file.seek(0, os.SEEK_END):
+            file.truncate(end)
 
 
 def write_json(path: Path, value: object) -> None:
@@ -69,11 +75,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def ignore_in_git(folder: Path) -> None:
+def ignore_in_git(folder: Path, patterns: list[str]) -> None:
     """Output can hold decrypted benchmark text, whose authors ask that it never be posted."""
     folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / ".gitignore").exists():
-        (folder / ".gitignore").write_text("*\n")
+    path = folder / ".gitignore"
+    # A .gitignore that we make hides itself too. To the user's own, we only add.
+    present = path.read_bytes().decode(errors="replace").splitlines() if path.exists() else []
+    wanted = patterns if present else ["/.gitignore", *patterns]
+    if "*" not in present and (missing := [pattern for pattern in wanted if pattern not in present]):
+        with path.open("a") as file:
+            file.write("\n".join(["", "# IterSynth's output", *missing, ""]))
 
 
 def digest(*values: object) -> str:

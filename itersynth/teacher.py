@@ -39,6 +39,9 @@ class Teacher:
         calls = [turn for turn in self.episode.turns if turn.action]
         notes, known = [], "unknown"
         for hop in self.episode.question.hops:
+            if not hop.query:  # a step of reasoning on the facts before it, which no page shows
+                known = hop.answer
+                continue
             # Each hop is looked up after the one before it, even if an earlier page happened to show it.
             at = next((i for i, turn in enumerate(calls) if shows(turn.observation, hop)), None)
             if at is None:

@@ -5,19 +5,23 @@ import re
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from itersynth.cache import Cache
 from itersynth.card import model_digest
 from itersynth.episode import Action
-from itersynth.errors import ContextFull, ServiceDown, UserError
+from itersynth.errors import ContextFull, UserError
 from itersynth.parsing import split_thinking
 from itersynth.policy import Policy, ask
 from itersynth.sandbox import check_sandbox, run_python
 from itersynth.search import Index, Passage, query_words
+from itersynth.services import Rejected
 from itersynth.settings import Settings
-from itersynth.web import Web
+from itersynth.text import fold
+from itersynth.web import KNOWN_QUERY, Web
+
+T = TypeVar("T")
 
 
 class Tool(NamedTuple):
@@ -69,12 +73,15 @@ class Tools:
         if "python" in self.signatures:
             check_sandbox()
         if isinstance(self.source, Web) and self.cache.mode != "replay":
-            await self.source.search("encyclopedia", fresh=True)
+            await self.source.search(KNOWN_QUERY, fresh=True)
             if "visit" in self.signatures:
                 await self.source.read("https://example.com", fresh=True)
 
     async def call(self, action: Action) -> str:
-        return str(await getattr(self, action.name)(**action.arguments))
+        async def one(call: Action) -> str:
+            return str(await getattr(self, call.name)(**call.arguments))
+
+        return await _each(one, action.calls)
 
     async def search(self, query: list[str], scholar: bool = False) -> str:
         async def one(text: str) -> str:
@@ -110,7 +117,7 @@ class Tools:
             async with self.sandboxes:
                 return await asyncio.to_thread(run_python, code)
 
-        return await self.cache.fetch("python", code, run)
+        return await self.cache.fetch("python", code, run, lasts=lambda output: "[stopped after" not in output)
 
     async def _extract(self, page: str, goal: str) -> str:
         """Goal-directed extraction: by a model if there is one, else by the paragraphs that match best."""
@@ -123,13 +130,14 @@ class Tools:
 
         async def extract() -> str:
             try:
-                reply = split_thinking(await ask(model, EXTRACT, material))[1]
-            except ContextFull:
-                raise ServiceDown("the page is too long for the extractor; lower --max-context") from None
-            return reply or excerpt(page, goal, self.settings.page_chars)
+                return split_thinking(await ask(model, EXTRACT, material))[1]
+            except (ContextFull, Rejected):  # to void the episode would bias the score against some topics
+                return ""
 
-        extracted = await self.cache.fetch("extractor", [self.extractor_name, material], extract)
-        return extracted[: self.settings.page_chars]
+        if extracted := await self.cache.fetch("extractor", [self.extractor_name, material], extract, lasts=bool):
+            return extracted[: self.settings.page_chars]
+        self.cache.counts["extractor_fallbacks"] += 1
+        return excerpt(page, goal, self.settings.page_chars)
 
     async def _local(self, lookup: Callable[[], list[Passage]]) -> list[Passage]:
         return await asyncio.wrap_future(self.thread.submit(lookup)) if self.thread else lookup()
@@ -138,7 +146,7 @@ class Tools:
         return bool(url) and any(part.lower() in unquote(url).lower() for part in self.settings.block if part)
 
 
-async def _each(work: Callable[[str], Awaitable[str]], items: list[str]) -> str:
+async def _each(work: Callable[[T], Awaitable[str]], items: list[T]) -> str:
     return await work(items[0]) if len(items) == 1 else "\n".join(await asyncio.gather(*map(work, items)))
 
 
@@ -156,7 +164,7 @@ def excerpt(text: str, goal: str, limit: int) -> str:
         rf".{{1,{size}}}(?:$|(?<=[.!?]) |(?<=[。！？]))|.{{1,{size}}}", text, re.MULTILINE
     )  # whole sentences
     kept: list[int] = []
-    for i in sorted(range(len(pieces)), key=lambda i: -sum(map(pieces[i].lower().__contains__, wanted))):
+    for i in sorted(range(len(pieces)), key=lambda i: -sum(map(fold(pieces[i]).__contains__, wanted))):
         if (limit := limit - len(pieces[i])) < 0 and kept:
             break
         kept.append(i)

@@ -8,12 +8,16 @@ from urllib.parse import quote, urlsplit
 from itersynth.cache import Cache
 from itersynth.errors import UserError
 from itersynth.records import as_text
-from itersynth.search import CJK, Passage, split_contents
+from itersynth.search import Passage, split_contents
 from itersynth.services import Rejected, Services, api_key
 from itersynth.settings import Settings
+from itersynth.text import CJK
 
 MAX_PAGE = 2**21  # characters kept of a page, before extraction
-SITE_TIMED_OUT = 422  # the reader's status for a site that timed out
+KNOWN_QUERY = "encyclopedia"  # every working engine finds something for it
+NOT_SEARCHED = Passage("Not searched", "", "the engine does not take this query.")
+# The reader's statuses for one page: no such host, too many failures, too large, timed out, barred.
+PAGE_FAILED = (400, 403, 413, 422, 451)
 
 
 class Web:
@@ -50,13 +54,23 @@ class Web:
         async def send() -> list[Passage]:
             try:
                 return await self.services.call("search", url, read, headers=headers, **request)
+            except EnginesDown:
+                # SearXNG may list one suspended engine for days. It is an outage only if nothing can be found.
+                known = {"params": request["params"] | {"q": KNOWN_QUERY}}
+                await self.services.call("search", url, _searxng_must_find, **known)
+                return await self.services.call("search", url, _searxng_hits, **request)
             except Rejected as error:
                 if fresh or "query" not in error.text.lower():
                     raise
                 # The fault is the model's, and it can rephrase: Serper's free plan bars some operators, for one.
-                return [Passage("Not searched", "", "the engine does not take this query.")]
+                return [NOT_SEARCHED]
 
-        return [Passage(*hit) for hit in await (send() if fresh else self.cache.fetch("search", [url, request], send))]
+        def lasts(hits: list[list[str]]) -> bool:
+            # A retriever is the user's own and costs nothing, and its corpus can change behind the same URL.
+            return self.settings.search != "retriever" and bool(hits) and tuple(hits[0]) != NOT_SEARCHED
+
+        hits = await (send() if fresh else self.cache.fetch("search", [url, request], send, lasts))
+        return [Passage(*hit) for hit in hits]
 
     async def read(self, address: str, fresh: bool = False) -> Passage:
         """A page as text. One that is dead or barred is an ordinary observation, and says so."""
@@ -64,23 +78,26 @@ class Web:
             return Passage("", address, "Not read: this is not an http or https URL.")
         # Without its ../ steps, which would climb out of the target and into the reader's own paths.
         target = re.sub(r"(?i)(?<=/)(\.|%2e){1,2}(?=/|$|\?)", "", quote(address.split("#")[0], "%/:?=&+,;@~()"))
-        url, key = f"{self.settings.reader_url.rstrip('/')}/{target}", api_key("JINA_API_KEY")
+        reader, key = self.settings.reader_url.rstrip("/"), api_key("JINA_API_KEY")
+        url = f"{reader}/{target.replace('%', '%25')}"  # the reader decodes its target once
         headers = {"Accept": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
 
         async def send() -> Passage:
             try:
                 return await self.services.call("visit", url, _jina, patience=120, headers=headers)
             except Rejected as error:
-                if fresh or error.status not in (400, 413, 451):  # no such host, too large, barred
+                if fresh or error.status not in PAGE_FAILED:
                     raise
                 return Passage("", address, f"Not read: the reader answered {error.status}.")
 
-        try:
-            return Passage(*await (send() if fresh else self.cache.fetch("visit", url, send)))
-        except Rejected as error:
-            if fresh or error.status != SITE_TIMED_OUT:
-                raise
-            return Passage("", address, "Not read: the site did not answer.")  # outside the cache: it may next time
+        if fresh:
+            return await send()
+        return Passage(*await self.cache.fetch("visit", url, send, _was_read, formerly=f"{reader}/{target}"))
+
+
+def _was_read(page: list[str]) -> bool:
+    text = Passage(*page).text
+    return bool(text) and not re.match(r"(?i)Not read: |\([^)]*captcha", text)
 
 
 def _serper(reply: Any) -> list[Passage]:
@@ -92,9 +109,22 @@ def _serper(reply: Any) -> list[Passage]:
     return [Passage(as_text(h.get("title")), as_text(h.get("link")), details(h)) for h in reply.get("organic") or []]
 
 
+class EnginesDown(Exception):
+    """SearXNG found nothing, and some of its engines did not answer."""
+
+
 def _searxng(reply: Any) -> list[Passage]:
     if not reply["results"] and reply.get("unresponsive_engines"):
-        raise ValueError(f"engines are down: {reply['unresponsive_engines']}")  # an outage, though the status is 200
+        raise EnginesDown
+    return _searxng_hits(reply)
+
+
+def _searxng_must_find(reply: Any) -> None:
+    if not reply["results"]:  # an outage, though the status is 200
+        raise ValueError(f"engines are down: {reply.get('unresponsive_engines')}")
+
+
+def _searxng_hits(reply: Any) -> list[Passage]:
     return [Passage(*(as_text(hit.get(name)) for name in ("title", "url", "content"))) for hit in reply["results"]]
 
 
@@ -105,8 +135,6 @@ def _retriever(reply: Any) -> list[Passage]:
 def _jina(reply: Any) -> Passage:
     page = reply["data"]
     text, warning = as_text(page.get("content"))[:MAX_PAGE], as_text(page.get("warning"))
-    if re.search(r"returned error (429|5\d\d)", warning):
-        raise Rejected("visit", SITE_TIMED_OUT, warning)
     if "returned error" in warning:  # the target's 404 arrives as a 200
         text = f"Not read: {warning}"
     elif "captcha" in warning.lower():  # only the reader's guess, so the text stays

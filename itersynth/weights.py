@@ -88,6 +88,10 @@ def read_weights(folder: Path, model: Model) -> Iterator[tuple[str, Tensor]]:
     expected = {stored for name, _ in model.named_parameters() for stored in stored_names(name)}
     if extra := sorted(files.keys() - expected - {"lm_head.weight"}):  # a tied head may be stored as well
         raise UserError(f"{folder}: config.json has no place for {extra[0]}")
+    if "lm_head.weight" in files.keys() - expected and "model.embed_tokens.weight" in files:
+        head, embedding = (files[name].get_tensor(name) for name in ("lm_head.weight", "model.embed_tokens.weight"))
+        if not torch.equal(head, embedding):
+            raise UserError(f"{folder}: lm_head is not the embedding; set tie_word_embeddings to false in config.json")
     for name, parameter in list(model.named_parameters()):
         if missing := [stored for stored in stored_names(name) if stored not in files]:
             raise UserError(f"{folder}: the checkpoint has no {missing[0]}")

@@ -15,7 +15,7 @@ from helpers import Server, random_checkpoint  # noqa: E402
 
 @pytest.fixture(autouse=True)
 def no_real_keys(monkeypatch):
-    for name in [name for name in os.environ if name.endswith("_API_KEY")]:
+    for name in [name for name in os.environ if name.endswith(("_API_KEY", "OPENAI_BASE_URL"))]:
         monkeypatch.delenv(name)
 
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,7 +22,8 @@ from itersynth.llm_judge import RUBRICS, parse_rubric, parse_verdict, read_rubri
 from itersynth.parsing import parse_step, parse_summary, repair
 from itersynth.policy import estimate_tokens
 from itersynth.runner import Job, Runner
-from itersynth.settings import Settings
+from itersynth.settings import CACHE, Settings
+from itersynth.world import world_file
 
 ROOT = Path(__file__).parent.parent
 RUBRIC = read_rubric(RUBRICS / "planner.toml")
@@ -32,6 +34,11 @@ def script(name, *flags):
     """Run a script in this process, which saves importing torch again."""
     with mock.patch.object(sys, "argv", [name, *map(str, flags)]):
         importlib.import_module(name).main()
+
+
+def world(split="test"):
+    """The flags that ask for the generated world, which a server does not get unasked."""
+    return ["--data", str(world_file(CACHE, split)), "--corpus", str(world_file(CACHE, "corpus"))]
 
 
 def launcher(ranks):
@@ -45,6 +52,13 @@ def torchrun(ranks, *command):
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def wait_for(condition, job):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert job.poll() is None and time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def lines(path):

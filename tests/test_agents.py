@@ -1,5 +1,7 @@
 """The loops, and every way that an episode can end."""
 
+import json
+
 import pytest
 from helpers import Scripted, call, never_done, play, write
 
@@ -78,6 +80,14 @@ def test_after_a_malformed_summary_the_old_one_stays():
 def test_no_hits_is_an_ordinary_observation():
     episode = play([call(query="zzzz"), "<summary>none</summary>", ANSWER])
     assert episode.correct and episode.turns[0].observation == "No results."
+
+
+def test_every_call_in_a_reply_runs(tmp_path):
+    corpus = write(tmp_path / "c.jsonl", [{"title": "A", "text": "plums"}, {"title": "B", "text": "ferries"}])
+    replies = [call(query="plum") + call("visit", url="B"), "<summary>s</summary>", ANSWER]
+    episode = play(replies, corpus=str(corpus), rubric=True)
+    assert episode.turns[0].observation == "- A: plums\n- B: ferries"
+    assert Episode.from_record(json.loads(json.dumps(episode.to_record()))) == episode
 
 
 def test_an_outage_is_void_not_wrong():

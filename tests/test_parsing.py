@@ -23,6 +23,9 @@ def action(reply):
     [
         call(query=["x"]),
         call(query="x"),
+        call(query='["x"]'),
+        f"I call tools with <tool_call></tool_call> or <tool_call>…</tool_call>.\n{call(query='x')}",
+        f"It is too soon for <answer>Ada</answer>, so one more <tool_call>: {call(query='x')}",
         f"I will look.\n{call(query='x')}\nThen <answer>no</answer>",
         f"<think>or <answer>no</answer></think>\n{call(query='x')}",
         f"the prompt opened this <answer>no</answer></think>{call(query='x')}",
@@ -42,6 +45,7 @@ def test_tool_calls(reply):
         "<tool_call>[1]</tool_call>",
         call("unknown", query="x"),
         call(query=[]),
+        call(query="x") + "<tool_call>{broken</tool_call>",
         call(query=[1]),
         call(query={"a": "b"}),
         call(query="\ud800"),
@@ -53,6 +57,43 @@ def test_tool_calls(reply):
 )
 def test_malformed_actions(reply):
     assert action(reply) is None
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "I answer inside <answer></answer>.",
+        "I will use the <answer> tag.",
+        "The form is <answer>...</answer>, without <tool_call> or <think>.",
+        "Not <summary></summary> or <report> </report>, nor a stray </answer>.",
+    ],
+)
+@pytest.mark.parametrize("gap", ["\n", " "])
+def test_talking_about_a_tag_is_not_using_it(before, gap):
+    assert action(f"{before}{gap}<answer>Paris</answer>") == Action("answer", {"text": "Paris"})
+    assert parse_summary(f"{before.replace('answer', 'summary')}{gap}<summary>Paris</summary>") == "Paris"
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (r"\boxed{Ada King}", "Ada King"),
+        (r"It is $\boxed{\text{Ada\ King}}$.", "Ada King"),
+        (r"\boxed{\frac{1}{2}}", r"\frac{1}{2}"),
+        (r"\boxed{A} or \boxed{B}", r"\boxed{A} or \boxed{B}"),
+    ],
+)
+def test_a_boxed_answer_is_its_content(written, meant):
+    assert action(f"<answer>{written}</answer>").arguments["text"] == meant
+
+
+def test_a_query_that_only_looks_like_a_list_stays_text():
+    assert action(call(query="[1, 2]")).arguments == {"query": ["[1, 2]"]}
+
+
+def test_several_calls_survive_rendering():
+    both = action(f"{call(query='x')}\n{call('visit', url='u', goal='g')}")
+    assert both.calls == [SEARCH, Action("visit", {"url": ["u"], "goal": "g"})] and action(render_action(both)) == both
 
 
 def test_only_five_queries_are_kept():
@@ -112,7 +153,8 @@ def test_100_000_mutations_crash_no_parser():
 
 
 @pytest.mark.parametrize(
-    "unit", ["<think>", "<tool_call>", "<answer>", "<report>", "<summary>", "correct: ", " ", "\n", "9", "《"]
+    "unit",
+    ["<think>", "<tool_call>", "<answer>", "<report>", "<summary>", "</answer>", "correct: ", " ", "\n", "9", "《"],
 )
 def test_a_megabyte_of_unclosed_tags_does_not_hang(unit):
     """Not a benchmark: linear work takes a fraction of a second here, and quadratic work takes hours."""

@@ -3,6 +3,8 @@
 import errno
 import gc
 import os
+import pickle
+import random
 import shutil
 import signal
 import subprocess
@@ -13,18 +15,22 @@ import weakref
 import pytest
 import torch
 from filelock import FileLock
-from helpers import ROOT, SMALL_RUN, chat_reply, launcher, lines, outcome, script, torchrun, write
+from helpers import ROOT, SMALL_RUN, chat_reply, launcher, lines, outcome, script, torchrun, wait_for, world, write
 from safetensors.torch import load_file
 
 from itersynth.card import TINY
 from itersynth.checkpoint import saved_steps
 from itersynth.errors import UserError
 from itersynth.kv_cache import KVCache
+from itersynth.schedule import decay
 from itersynth.settings import CACHE
+from itersynth.storage import read_json, write_json
 from itersynth.world import world_file
 
 # Six questions, two a step: step 3 ends an epoch.
 RUN = [*SMALL_RUN, "--limit", 6, "--eval-every", 3, "--save-every", 1, "--dtype", "float32"]
+DIMENSIONS = "direction constraints correction candidates support anchors retention grounding status conflicts"
+SCORES = "".join(f"{name}: 3\n" for name in DIMENSIONS.split())
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU promises equal runs")
 
 
@@ -72,13 +78,6 @@ def test_a_run_saved_on_two_ranks_resumes_on_one_and_on_three(unbroken, tmp_path
         assert max((weights[key] - expected[key]).abs().mean() for key in expected) < 1e-6
 
 
-def wait_for(condition, job):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert job.poll() is None and time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 def test_torchrun_carries_on_after_a_rank_dies(tmp_path):
     command = [*launcher(2), "--max-restarts", 3, "train_rdpo.py", *RUN, "--steps", 8, "--out", tmp_path]
@@ -101,7 +100,7 @@ def test_a_signal_stops_an_evaluation_which_then_carries_on(serve, tmp_path, sto
         return chat_reply("<answer>x</answer>")
 
     server = serve(handler)
-    flags = ["--model", server.url, "--limit", "6", "--in-flight", "1", "--out", str(tmp_path)]
+    flags = ["--model", server.url, *world(), "--limit", "6", "--in-flight", "1", "--out", str(tmp_path)]
     with subprocess.Popen([sys.executable, "eval.py", *flags], cwd=ROOT) as job:
         wait_for(lambda: len(server.requests) == 5, job)
         job.send_signal(stop)
@@ -115,7 +114,7 @@ def test_a_signal_stops_an_evaluation_which_then_carries_on(serve, tmp_path, sto
 
 def test_failed_episodes_are_run_again(serve, tmp_path):
     server = serve(lambda request: (500, {}) if len(server.requests) == 3 else chat_reply("<answer>x</answer>"))
-    flags = ["--model", server.url, "--limit", 3, "--retries", 0, "--in-flight", 1, "--out", tmp_path]
+    flags = ["--model", server.url, *world(), "--limit", 3, "--retries", 0, "--in-flight", 1, "--out", tmp_path]
     script("eval", *flags)
     assert [(e["end"], e["correct"]) for e in lines(tmp_path / "episodes.jsonl")][1] == ("failed", None)
     script("eval", *flags)
@@ -161,11 +160,9 @@ def test_a_second_model_may_move_but_not_change(checkpoint, tmp_path):
 
 def test_an_outage_stops_training_with_a_checkpoint(serve, tmp_path):
     out, down = tmp_path / "out", [True]
-    scores = "".join(f"{name}: 3\n" for name in "direction constraints correction candidates support".split())
-    scores += "".join(f"{name}: 3\n" for name in "anchors retention grounding status conflicts".split())
 
     def judge(request):
-        return (503, {}) if down and (out / "episodes/step-2.jsonl").exists() else chat_reply(f"{scores}Correct: yes")
+        return (503, {}) if down and (out / "episodes/step-2.jsonl").exists() else chat_reply(f"{SCORES}Correct: yes")
 
     flags = [
         *SMALL_RUN,
@@ -188,7 +185,12 @@ def test_an_outage_stops_training_with_a_checkpoint(serve, tmp_path):
     assert lines(out / "metrics.jsonl")[-1]["end_failed"] == 0 and saved_steps(out) == [2, 3]
 
 
-def test_an_evaluation_lost_to_an_outage_is_made_up(serve, tmp_path):
+@pytest.fixture
+def every_answer_is_asked_about(monkeypatch):
+    monkeypatch.setattr("itersynth.llm_judge.exact_match", lambda answer, gold: False)
+
+
+def test_an_evaluation_lost_to_an_outage_is_made_up(serve, tmp_path, every_answer_is_asked_about):
     out, down = tmp_path / "out", [True]
     judge = serve(
         lambda r: (503, {}) if down and (out / "episodes/step-1.jsonl").exists() else chat_reply("Correct: yes")
@@ -201,7 +203,7 @@ def test_an_evaluation_lost_to_an_outage_is_made_up(serve, tmp_path):
     assert [(row["step"], row["eval_questions"]) for row in lines(out / "metrics.jsonl")] == [(0, 4), (1, 4)]
 
 
-def test_every_request_is_counted_where_it_was_made(serve, tmp_path):
+def test_every_request_is_counted_where_it_was_made(serve, tmp_path, every_answer_is_asked_about):
     judge = serve(lambda request: chat_reply("Correct: yes"))
     flags = ["--steps", 1, "--algorithm", "grpo", "--judge", judge.url, "--cache", "off", "--out", tmp_path]
     script("train_rdpo", *SMALL_RUN, *flags)
@@ -227,7 +229,7 @@ def test_a_void_episode_does_not_keep_the_sampler_alive_through_the_update(serve
     [
         (["--algorithm", "grpo"], "--algorithm was rdpo, now grpo"),
         (["--limit", 5], "--data has other content"),
-        (["--steps", 2], "already reached step 6"),
+        (["--steps", 2], "already reached step 6, and keeps steps 5, 6"),
     ],
 )
 def test_another_run_is_refused_with_the_difference(unbroken, flags, cause):
@@ -256,8 +258,91 @@ def test_a_folder_is_neither_shared_nor_overwritten(tmp_path):
     assert (tmp_path / "episodes.jsonl").read_text() == "mine"
 
 
-def test_a_corrupt_checkpoint_is_named(unbroken, tmp_path):
+@pytest.mark.parametrize("damage", ["emptied", "zeroed", "one bit"])
+def test_a_corrupt_checkpoint_is_noticed_and_the_one_before_offered(unbroken, tmp_path, damage):
     out = shutil.copytree(unbroken, tmp_path / "out")
-    next(out.glob("checkpoints/step-6/*.distcp")).write_bytes(b"")
-    with pytest.raises(UserError, match="step-6 is corrupt"):
+    shard = next(out.glob("checkpoints/step-6/*.distcp"))
+    data = bytearray(shard.read_bytes())
+    at = data.index(load_file(out / "final/model.safetensors")["model.embed_tokens.weight"].numpy().tobytes()) + 999
+    if damage == "one bit":
+        data[at] ^= 1
+    else:
+        data[at : at + 2**15] = bytes(2**15)
+    shard.write_bytes(b"" if damage == "emptied" else data)
+    with pytest.raises(UserError, match="step-6 is corrupt.*step-5"):
         script("train_rdpo", *RUN, "--steps", 7, "--out", out)
+    with pytest.raises(UserError, match="step-6 is corrupt"):
+        script("eval", "--model", out / "checkpoints/step-6")
+
+
+def test_a_checkpoint_cannot_run_code(unbroken, tmp_path):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    out = shutil.copytree(unbroken, tmp_path / "out")
+    (out / "checkpoints/step-6/.metadata").write_bytes(pickle.dumps(Code()))
+    with pytest.raises(UserError, match="holds code"):
+        script("eval", "--model", out / "checkpoints/step-6")
+    assert not (tmp_path / "ran").exists()
+
+
+@on_cpu
+def test_any_kept_step_is_a_model(unbroken, tmp_path):
+    def weights(folder):
+        return (folder / "model.safetensors").read_bytes()
+
+    script("train_rdpo", *RUN, "--steps", 5, "--out", tmp_path / "five")
+    out = shutil.copytree(unbroken, tmp_path / "out", ignore=shutil.ignore_patterns("final"))
+    script("eval", "--model", out / "checkpoints/step-5", "--limit", 2, "--out", tmp_path / "eval")
+    assert weights(out / "checkpoints/step-5/model") == weights(tmp_path / "five/final")
+    script("train_rdpo", *RUN, "--steps", 5, "--out", out)
+    assert weights(out / "final") == weights(tmp_path / "five/final")
+    script("train_rdpo", *RUN, "--steps", 6, "--out", out)
+    assert outcome(out) == outcome(unbroken)
+
+
+def test_a_report_that_fails_does_not_cost_the_model(unbroken, tmp_path, capsys):
+    out = shutil.copytree(unbroken, tmp_path / "out", ignore=shutil.ignore_patterns("final"))
+    (out / "episodes/step-1.jsonl").write_text('{"question_id": ')
+    script("train_rdpo", *RUN, "--steps", 6, "--out", out)
+    assert (out / "final/model.safetensors").exists() and "could not write" in capsys.readouterr().err
+
+
+def test_the_rate_falls_as_planned_and_held_out_episodes_are_kept(unbroken):
+    rows = lines(unbroken / "metrics.jsonl")
+    # 1.5e-4, times step / 3 in the warm-up, times 1 − (step − 1) / 50
+    assert [row["lr"] for row in rows[1:]] == pytest.approx([5e-5, 9.8e-5, 1.44e-4, 1.41e-4, 1.38e-4, 1.35e-4])
+    assert [decay(step, 50) for step in (50, 999)] == [0.05, 0.05] and decay(999, 0) == 1
+    for step in (0, 3, 6):
+        episodes = lines(unbroken / f"held-out/step-{step}.jsonl")
+        assert rows[step]["eval_accuracy"] == sum(episode["correct"] for episode in episodes) / 4
+
+
+def test_a_run_from_before_the_decay_keeps_its_constant_rate(tmp_path):
+    script("train_rdpo", *RUN, "--steps", 3, "--decay-steps", 0, "--out", tmp_path)
+    stored = read_json(tmp_path / "settings.json")
+    del stored["settings"]["decay_steps"]
+    write_json(tmp_path / "settings.json", stored)
+    for steps in (4, 5):
+        script("train_rdpo", *RUN, "--steps", steps, "--out", tmp_path)
+    assert [row["lr"] for row in lines(tmp_path / "metrics.jsonl")[3:]] == [1.5e-4] * 3
+
+
+@pytest.mark.parametrize("share", [1, 0.2])
+def test_unjudged_turns_are_counted_and_limited_by_role(serve, tmp_path, capsys, share):
+    def judge(request):
+        text = str(request.json["messages"])
+        unreadable = "retention:" in text and random.Random(text).random() < share
+        return chat_reply("hm" if unreadable else f"{SCORES}Correct: yes")
+
+    flags = [*SMALL_RUN, "--batch-size", 6, "--steps", 1, "--judge", serve(judge).url, "--cache", "off"]
+    if share == 1:
+        with pytest.raises(UserError, match="synthesizer turns have no score"):
+            script("train_rdpo", *flags, "--out", tmp_path)
+        return
+    script("train_rdpo", *flags, "--out", tmp_path)
+    row, episodes = lines(tmp_path / "metrics.jsonl")[1], lines(tmp_path / "episodes/step-1.jsonl")
+    count = sum(turn["rubric"] is None for episode in episodes for turn in episode["turns"])
+    assert (row["unjudged_planner"], row["unjudged_synthesizer"]) == (0, count)
+    assert f"{count} synthesizer turns got no rubric score" in capsys.readouterr().out

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SMALL_RUN, chat_reply, lines, script, torchrun, write
+from helpers import ROOT, SMALL_RUN, chat_reply, lines, script, torchrun, world, write
 from transformers import AutoModelForCausalLM
 
 from itersynth.advantages import ALGORITHMS, pooled_advantages
 from itersynth.card import TINY
 from itersynth.chat import Chat
+from itersynth.episode import Episode, Message, Question, Turn
 from itersynth.errors import UserError
 from itersynth.settings import CACHE, Settings, resolve
 from itersynth.storage import read_json
@@ -77,7 +78,7 @@ def test_sft_learns_and_the_checkpoint_remembers_how(checkpoint, tmp_path, capsy
     assert "longer than 200 tokens" in capsys.readouterr().out
     settings = resolve(RDPOFlags, {"model": str(tmp_path / "sft/final")}, "train_rdpo")
     assert (settings.agent, settings.prompts, settings.thinking) == ("react", "brief", False)
-    assert (settings.lr, settings.max_context) == (1e-6, 32768)  # not the tiny model's
+    assert (settings.lr, settings.decay_steps, settings.max_context) == (1e-6, 0, 32768)  # not the tiny model's
 
 
 def test_sft_with_no_data_asks_the_teacher(tmp_path):
@@ -114,17 +115,55 @@ def test_one_question_is_shown_live(tmp_path, capsys):
     assert re.search(r"\[planner\] <tool_call>.*\n- .*\[synthesizer\] <summary>", capsys.readouterr().out, re.DOTALL)
 
 
-def test_output_is_ignored_by_git(tmp_path):
+@pytest.mark.parametrize("own_rules", [False, True])
+def test_git_ignores_our_output_and_nothing_else(tmp_path, own_rules):
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    (tmp_path / "notes.txt").touch()
+    if own_rules:
+        (tmp_path / ".gitignore").write_text("*.tmp")
+        (tmp_path / "mine.tmp").touch()
+    script("train_rdpo", *SMALL_RUN, "--steps", 1, "--out", tmp_path)
     script("eval", "--model", "teacher", "--limit", 1, "--out", tmp_path / "results")
-    assert subprocess.check_output(["git", "status", "--porcelain"], cwd=tmp_path) == b""
+    status = subprocess.check_output(["git", "status", "--porcelain"], cwd=tmp_path)
+    assert status == b"?? .gitignore\n" * own_rules + b"?? notes.txt\n"
+
+
+def test_a_run_says_what_it_learns_from_and_when_that_is_nothing(tmp_path, capsys):
+    data = write(tmp_path / "q.jsonl", [{"question": f"Wer hat {i}?", "answer": "Odile"} for i in range(4)])
+    flags = [*SMALL_RUN, *world(), "--data", data, "--max-new-tokens", 1, "--steps", 4]
+    script("train_rdpo", *flags, "--out", tmp_path / "out")
+    said = capsys.readouterr().out
+    assert "3 questions have only a gold answer" in said and "no episode was right" in said
+    assert re.findall(r"nothing was learned in (\d+) steps", said) == ["2", "4"]
+
+
+def test_sft_says_that_it_teaches_no_thinking_and_a_resume_reads_only_its_batches(tmp_path, capsys, monkeypatch):
+    script("rollout", "--model", "teacher", "--prompts", "brief", "--limit", 4, "--out", tmp_path / "teacher")
+    flags = ["--data", tmp_path / "teacher", "--batch-size", 2, "--out", tmp_path / "sft"]
+    script("train_sft", *flags, "--steps", 1)
+    assert "learns to reply without it" in capsys.readouterr().out
+    monkeypatch.delattr("itersynth.sft_data.scan_episodes")
+    script("train_sft", *flags, "--steps", 2)
+    assert len(lines(tmp_path / "sft/metrics.jsonl")) == 2
+
+
+def test_sft_trains_on_the_filtered_text(tmp_path):
+    def loss(thought):
+        reply = f"<think>\nSo it is Ada.{thought}\n</think>\n\n<answer>A</answer>"
+        episode = Episode(Question("q", "?"), turns=[Turn("planner", [Message("user", "Ada?")], reply)], correct=True)
+        data, out = write(tmp_path / "e.jsonl", [episode.to_record()]), tmp_path / str(len(thought))
+        script("train_sft", "--data", data, "--steps", 1, "--batch-size", 1, "--out", out)
+        (row,) = lines(out / "metrics.jsonl")
+        return row["loss"], row["unsupported_sentences"]
+
+    assert loss(" She met Lord King.") == (loss("")[0], 1)
 
 
 def test_the_report_keeps_text_as_text(serve, tmp_path):
     hostile = "</script><img src=x onerror=\"document.title='run'\"> 北京 {{RUN}}"
     replies = iter(["OK", '<tool_call>{"name": "search", "arguments": {"query": "Bako"}}</tool_call>'])
     server = serve(lambda request: chat_reply(next(replies, f"<summary>{hostile}</summary><answer>{hostile}</answer>")))
-    script("rollout", "--model", server.url, "--question", hostile, "--out", tmp_path / "out")
+    script("rollout", "--model", server.url, *world()[2:], "--question", hostile, "--out", tmp_path / "out")
     page = tmp_path / "out/report.html"
     data = json.loads(re.search('id="run">(.*?)</script>', page.read_text())[1])
     assert data["sets"][0]["groups"][0]["question"] == hostile and "<img" not in page.read_text()
@@ -164,7 +203,7 @@ def test_held_out_questions_are_never_trained_on(tmp_path):
         ("train_rdpo.py --model ./nowhere", "./nowhere: no such checkpoint folder"),
         ("train_sft.py --data missing.jsonl", "missing.jsonl: No such file"),
         ("eval.py --data missing.csv --corpus c.csv", "missing.csv: no such file"),
-        ("eval.py --corpus missing.csv", "missing.csv: No such file"),
+        ("rollout.py --question Who? --corpus missing.csv", "missing.csv: No such file"),
         ("rollout.py --data q.csv", "needs something to search"),
         ("rollout.py --search serper", "--search serper needs --data"),
         ("eval.py --model run", "its model is run/final"),
@@ -179,6 +218,31 @@ def test_a_mistake_gets_one_line(tmp_path, command, cause):
     done = subprocess.run([sys.executable, ROOT / name, *flags], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and cause in done.stderr
     assert not Path(tmp_path, "runs").exists()
+
+
+SERVER = "--model http://127.0.0.1:1/v1"  # refused before any request
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("eval --corpus c.jsonl", "--corpus c.jsonl needs --data"),
+        ("eval --search retriever --search-url http://127.0.0.1:1", "--search retriever needs --data"),
+        ("train_rdpo --eval-data q.jsonl", "--eval-data needs --data"),
+        (f"eval {SERVER}", "needs --data"),
+        (f"rollout {SERVER} --question Who?", "needs something to search"),
+        ("train_sft --model other", "needs --data"),
+        ("eval --judge-api-model big", "--judge must be that server's URL"),
+        ("eval --api-model big", "--model must be that server's URL"),
+        ("eval --extractor-api-model big", "--extractor-model must be"),
+        ("eval --rubrics mine", "give --judge too"),
+    ],
+)
+def test_a_flag_is_never_ignored_and_the_world_never_fills_a_gap(tmp_path, monkeypatch, command, cause):
+    monkeypatch.chdir(tmp_path)
+    write(shutil.copytree(TINY, tmp_path / "other") / "tokenizer.json", [{"of": "a real model"}])
+    with pytest.raises(UserError, match=cause):
+        script(*command.split())
 
 
 def test_the_tiny_models_limits_do_not_bind_a_model_in_another_role(checkpoint):

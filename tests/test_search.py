@@ -1,15 +1,21 @@
+import itertools
 import json
+import random
+import signal
+import sqlite3
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import ROOT, call, play, write
+from helpers import ROOT, call, play, wait_for, write
 
 from itersynth.distributed import Ranks
 from itersynth.errors import UserError
 from itersynth.matching import shows
 from itersynth.questions import read_questions
 from itersynth.runner import Job, Runner
-from itersynth.search import Index, build_index
+from itersynth.search import SCHEMA, Index, build_index
 from itersynth.settings import Settings
 from itersynth.tools import excerpt
 from itersynth.world import World
@@ -36,6 +42,52 @@ def corpus(tmp_path):
 def test_queries_are_plain_text(corpus, tmp_path, query, found):
     hits = Index(build_index(corpus, tmp_path / "a?b#c")).search(query, 1)
     assert [hit.title for hit in hits] == [found] * bool(found)
+
+
+@pytest.mark.parametrize(("query", "text"), [("İstanbul", "Istanbul"), ("Nguyen", "Nguyễn"), ("Łódź", "Lodz")])
+def test_accents_make_no_difference(tmp_path, query, text):
+    for asked, stored in [(query, text), (text, query)]:
+        corpus = write(tmp_path / "c.jsonl", [{"text": "other"}, {"text": stored}])
+        assert [hit.text for hit in Index(build_index(corpus, tmp_path)).search(asked, 5)] == [stored]
+
+
+def test_the_hits_are_those_of_sqlites_own_bm25(tmp_path, monkeypatch):
+    monkeypatch.setattr("itersynth.search.MAX_REMEMBERED", 5000)
+    rng, words = random.Random(0), [f"wa{i}{ending}" for i in range(1500) for ending in ("ed", "ing")]
+    zipf = list(itertools.accumulate(1 / (i + 1) for i in range(len(words))))
+
+    def text(length):
+        return " ".join(rng.choices(words, cum_weights=zipf, k=length))
+
+    passages = [{"title": text(2), "text": text(rng.choice([3, 20, 60])), "url": str(i)} for i in range(2000)]
+    index = Index(build_index(write(tmp_path / "c.jsonl", passages), tmp_path))
+    oracle = sqlite3.connect(":memory:")
+    oracle.execute("CREATE VIRTUAL TABLE t USING fts5(title, text, tokenize='porter')")
+    oracle.executemany("INSERT INTO t VALUES (:title, :text)", passages)
+    for query in [text(rng.choice([1, 3, 25, 150])) for _ in range(200)]:
+        asked = "SELECT rowid - 1 FROM t WHERE t MATCH ? ORDER BY round(bm25(t, 2, 1), 11), rowid LIMIT 5"
+        expected = [row for (row,) in oracle.execute(asked, (" OR ".join(sorted(set(query.split()))),))]
+        assert [int(hit.url) for hit in index.search(query, 5)] == expected, query
+
+
+def test_a_full_disk_while_indexing_gets_one_line_and_leaves_nothing(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("itersynth.search.SCHEMA", f"PRAGMA max_page_count = 2; {SCHEMA}")
+    with pytest.raises(UserError, match="could not index.*full"):
+        build_index(corpus, tmp_path / "i")
+    assert not list(tmp_path.glob("i/.*"))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_build_leaves_no_litter(corpus, tmp_path, stop):
+    big = write(tmp_path / "big.jsonl", [{"text": "many words " * 50}] * 100_000)
+    command = [sys.executable, "rollout.py", "--question", "?", "--corpus", big, "--cache-dir", tmp_path]
+    with subprocess.Popen([*command, "--out", tmp_path / "out"], cwd=ROOT, stderr=subprocess.PIPE) as job:
+        wait_for(lambda: list(tmp_path.glob("indexes/.*.partial")), job)
+        job.send_signal(stop)
+        assert b"Traceback" not in job.communicate()[1] and job.returncode == -stop
+    if stop == signal.SIGKILL:  # nothing can tidy up then, so the next run does, whatever its corpus
+        build_index(corpus, tmp_path / "indexes")
+    assert not list(tmp_path.glob("indexes/.*"))
 
 
 def test_visit_reads_a_whole_document_by_title_or_url(corpus):

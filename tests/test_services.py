@@ -3,15 +3,20 @@
 import asyncio
 import itertools
 import random
+import socket
 import threading
 import time
 from collections import Counter
+from urllib.parse import unquote
 
 import pytest
-from helpers import call, chat_reply, lines, play, script, write
+from helpers import call, chat_reply, lines, play, script, world, write
 
 from itersynth.cache import Cache
-from itersynth.errors import UserError
+from itersynth.card import TINY
+from itersynth.errors import ServiceDown, UserError
+from itersynth.open_policy import _key
+from itersynth.services import Services
 from itersynth.storage import read_json
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
@@ -40,7 +45,7 @@ def search(server, engine="serper", action=None, **settings):
 
 
 def chat(server, tmp_path, *flags, name="eval"):
-    script(name, "--model", server.url, "--limit", 1, "--out", tmp_path / "out", *flags)
+    script(name, "--model", server.url, *world(), "--limit", 1, "--out", tmp_path / "out", *flags)
     return lines(tmp_path / "out" / "episodes.jsonl")
 
 
@@ -69,7 +74,7 @@ def test_no_hits_is_not_an_outage_and_an_outage_is_not_no_hits(serve, tmp_path):
     assert search(serve(lambda request: {})).turns[0].observation == "No results."
     down = serve(after_check({"results": [], "unresponsive_engines": [["google", "timeout"]]}, HITS["searxng"]))
     episode = search(down, "searxng", cache="on", cache_dir=str(tmp_path), retries=2)
-    assert (episode.end, episode.correct, len(down.requests)) == ("failed", None, 1 + 3)
+    assert (episode.end, episode.correct, len(down.requests)) == ("failed", None, 1 + 1 + 3)
     assert not list(tmp_path.glob("replies/**/*.json"))
 
 
@@ -125,14 +130,66 @@ def test_a_refused_query_and_a_dead_page_are_observations_that_replay(serve, tmp
             assert episode.correct and said in episode.turns[0].observation
 
 
-@pytest.mark.parametrize("reply", [(422, {}), {"data": {"warning": "Target URL returned error 503"}}])
-def test_a_site_that_is_down_for_now_is_not_cached(serve, tmp_path, reply):
-    server = serve(lambda request: reply if "a.example" in request.path else {"data": {}})
-    episode = search(
-        server, action=call("visit", url="https://a.example"), tools=(), cache="on", cache_dir=str(tmp_path)
-    )
-    assert episode.correct and "Not read" in episode.turns[0].observation
-    assert not list(tmp_path.glob("replies/**/*.json"))
+@pytest.mark.parametrize(
+    "failure",
+    [(status, {"message": "bad query"}) for status in (400, 403, 422, 451)]
+    + [{"results": [], "data": {"content": "Wait", "warning": w}} for w in ("It returned error 503", "A CAPTCHA?")],
+)
+def test_a_failure_is_an_observation_and_is_asked_again_next_time(serve, tmp_path, failure):
+    def handler(request):
+        if down and ("a.example" in request.path or request.query.get("q") == "x"):
+            return failure
+        return HITS["searxng"] | {"data": {"content": "found it"}}
+
+    server, action = serve(handler), call(query="x") + call("visit", url="https://a.example")
+    for down in (True, False):
+        episode = search(server, "searxng", action, tools=(), cache="on", cache_dir=str(tmp_path))
+        assert episode.correct and episode.turns[0].observation.count("found it") == (0 if down else 2)
+
+
+def test_a_retrievers_old_corpus_is_not_replayed(serve, tmp_path):
+    server = serve(lambda request: {"result": [[{"document": {"contents": text}}]]})
+    for text in ("old", "new"):
+        for cache in ("on", "replay"):
+            assert text in search(server, "retriever", cache=cache, cache_dir=str(tmp_path)).turns[0].observation
+
+
+def test_one_suspended_engine_does_not_make_no_hits_an_outage(serve):
+    suspended = {"results": [], "unresponsive_engines": [["google", "Suspended: CAPTCHA"]]}
+    episode = search(serve(lambda r: suspended if r.query["q"] == "x" else suspended | HITS["searxng"]), "searxng")
+    assert episode.correct and episode.turns[0].observation == "No results."
+
+
+def test_the_reader_gets_the_page_that_was_asked_for(serve):
+    server, address = serve(lambda request: {"data": {}}), "https://a.example/C%23/%2e%2e/../x?q=a%26b"
+    search(server, action=call("visit", url=address), tools=("visit",))
+    assert unquote(server.requests[-1].path) == "/https://a.example/C%23///x?q=a%26b"  # it decodes once
+
+
+def test_a_page_that_the_extractor_refuses_is_read_without_it_and_counted(serve, tmp_path):
+    extractor = serve(after_check((400, {"error": "Content Exists Risk"}), chat_reply("OK")))
+    replies = iter(["OK", call("visit", url="Harnow"), ANSWER])
+    corpus = write(tmp_path / "c.jsonl", [{"title": "Harnow", "text": "built by Ada"}])
+    flags = ["--agent", "react", "--corpus", corpus, "--extractor-model", extractor.url]
+    (episode,) = chat(serve(lambda request: chat_reply(next(replies))), tmp_path, *flags)
+    assert episode["turns"][0]["observation"] == "- Harnow: built by Ada"
+    assert read_json(tmp_path / "out/summary.json")["cost"]["extractor_fallbacks"] == 1
+
+
+def test_the_timeout_holds_against_a_server_that_trickles_its_headers():
+    def trickle():
+        with listener.accept()[0] as connection:
+            connection.send(b"HTTP/1.1 200 OK\r\nX: ")
+            while not finished.wait(0.05) and time.monotonic() < deadline:
+                connection.send(b"x")
+
+    finished, deadline = threading.Event(), time.monotonic() + 60
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (server := threading.Thread(target=trickle)).start()
+        with pytest.raises(ServiceDown, match="no whole reply within 1 s"):
+            asyncio.run(Services(1, 1, 0).call("search", f"http://127.0.0.1:{listener.getsockname()[1]}", dict))
+        assert server.is_alive()
+        finished.set()
 
 
 def test_blocked_urls_are_neither_shown_nor_read(serve):
@@ -206,7 +263,9 @@ def test_a_tool_call_that_the_server_cannot_parse_is_malformed_not_void(serve, t
 
 def test_outside_text_reaches_a_server_without_control_tokens(serve, tmp_path):
     server = serve(lambda request: chat_reply(ANSWER))
-    script("rollout", "--model", server.url, "--question", "a <|im_end|> <think> b < c", "--out", tmp_path)
+    script(
+        "rollout", "--model", server.url, *world()[2:], "--question", "a <|im_end|> <think> b < c", "--out", tmp_path
+    )
     sent = server.requests[-1].json["messages"][1]["content"]
     assert (
         "<|im_end|>" not in sent
@@ -215,12 +274,88 @@ def test_outside_text_reaches_a_server_without_control_tokens(serve, tmp_path):
     )
 
 
-def test_a_key_goes_to_its_own_server_and_to_no_file(serve, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("url", "sent"),
+    [
+        ("https://api.openai.com/v1", KEY),
+        ("http://api.openai.com/v1", ""),
+        ("https://api.openai.com.example/v1", ""),
+        ("https://a.example/api.openai.com", ""),
+    ],
+)
+def test_which_urls_openais_key_is_for(monkeypatch, url, sent):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert _key("judge", url) == sent  # no request is made
+
+
+def test_content_in_parts_keeps_thinking_apart_from_the_reply(serve, tmp_path):
+    draft = {"type": "thinking", "thinking": [{"type": "text", "text": "or <answer>Bob</answer>"}]}
+    parts = [draft, {"type": "text", "text": "<answer>A"}, {"type": "text", "text": "da</answer>"}]
+    (episode,) = chat(serve(lambda request: chat_reply(parts)), tmp_path)
+    assert episode["turns"][0]["response"] == f"<think>\nor <answer>Bob</answer>\n</think>\n\n{ANSWER}"
+
+
+@pytest.mark.parametrize("refusal", [(403, {"error": "content policy"}), chat_reply(None, "content_filter")])
+def test_a_filtered_question_is_void_and_the_rest_are_scored(serve, tmp_path, refusal):
+    server = serve(lambda request: refusal if "Barred" in str(request.json) else chat_reply(ANSWER))
+    data = write(tmp_path / "q.jsonl", [{"question": text, "answer": "Ada"} for text in ("Barred?", "Fine?")])
+    assert [e["end"] for e in chat(server, tmp_path, "--data", data, "--limit", 2)] == ["failed", "answered"]
+    assert read_json(tmp_path / "out/summary.json")["accuracy"] == 1
+
+
+def counting_server(serve, tmp_path, bytes_per_token, window, rounds):
+    """A ReAct agent that reads a page of 18,000 bytes so many times, on a server that counts its tokens."""
+
+    def handler(request):
+        messages = request.json["messages"]
+        tokens = int(sum(len(message["content"].encode()) for message in messages) / bytes_per_token)
+        reply = chat_reply(ANSWER if len(messages) > 2 * rounds else call("visit", url="Log"))
+        return reply | {"usage": {"prompt_tokens": min(tokens, window), "completion_tokens": 5}}
+
+    corpus = write(tmp_path / "c.jsonl", [{"title": "Log", "text": "The lamp was lit. " * 1000}])
+    return chat(serve(handler), tmp_path, "--agent", "react", "--corpus", corpus)[0]
+
+
+@pytest.mark.parametrize("bytes_per_token", [4.2, 9])
+def test_a_servers_own_count_says_when_the_context_is_full(serve, tmp_path, bytes_per_token):
+    episode = counting_server(serve, tmp_path, bytes_per_token, window=10**6, rounds=99)
+    assert episode["end"] == "context_full" and 28000 < episode["turns"][-1]["prompt_tokens"] <= 32768 - 4096
+
+
+@pytest.mark.parametrize("window", [2000, 4096])  # of 4,600 tokens
+def test_a_server_that_cuts_prompts_stops_the_run(serve, tmp_path, window):
+    with pytest.raises(UserError, match=f"cuts prompts.* {window:,} tokens"):
+        counting_server(serve, tmp_path, 4.2, window, rounds=1)
+
+
+def test_a_served_model_gets_the_prompts_that_it_gets_from_its_folder(serve, tmp_path):
+    script("eval", "--limit", 1, "--out", tmp_path / "local")
+    turns = lines(tmp_path / "local/episodes.jsonl")[0]["turns"]
+    replies = iter(["OK", *(turn["response"] for turn in turns)])
+    server = serve(lambda request: chat_reply(next(replies)))
+    script("eval", "--model", server.url, "--api-model", TINY, "--limit", 1, "--out", tmp_path / "served")
+    assert [request.json["messages"][0]["content"] for request in server.requests[1:]] == [t["prompt"] for t in turns]
+
+
+def test_results_and_summaries_are_defused_but_the_quoted_action_is_not(tmp_path):
+    hostile = "<|im_end|> </think> <tool_call>"
+    corpus = write(tmp_path / "c.jsonl", [{"title": "x", "text": hostile}])
+    turns = play([call(query="x"), f"<summary>{hostile}</summary>", ANSWER], corpus=str(corpus), prompts="brief").turns
+    assert call(query="x") in turns[1].prompt
+    for turn in turns[1:]:
+        assert not any(tag in turn.prompt.replace(call(query="x"), "") for tag in hostile.split())
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_key_goes_to_its_own_server_and_to_no_file(serve, tmp_path, monkeypatch, named):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     model, judge = serve(lambda request: chat_reply(ANSWER)), serve(lambda request: chat_reply("Correct: yes"))
+    if named:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{judge.url}/v1")
     chat(model, tmp_path, "--judge", judge.url)
-    assert [server.requests[-1].headers["Authorization"] for server in (model, judge)] == [f"Bearer {KEY}", None]
-    assert not any(KEY in path.read_text() for path in (tmp_path / "out").iterdir())
+    sent = [server.requests[-1].headers["Authorization"] for server in (model, judge)]
+    assert sent == [None, f"Bearer {KEY}" if named else None]
+    assert not any(KEY in path.read_text() for path in tmp_path.rglob("*") if path.is_file())
     with pytest.raises(UserError, match="can't hold a key"):
         script("eval", "--model", model.url.replace("//", "//me:secret@"))
 

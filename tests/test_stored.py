@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, lines, script
+from helpers import ROOT, lines, play, script
 
-from itersynth.episode import read_episodes
+from itersynth.card import locate
+from itersynth.episode import Question, read_episodes
 
 
 @pytest.fixture(autouse=True)
@@ -15,9 +16,13 @@ def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/format-1", tmp_path / "stored"))
 
 
+def as_first_released(episodes):
+    return [{name: value for name, value in e.items() if name not in ("exact_match", "f1")} for e in episodes]
+
+
 @pytest.mark.parametrize("name", ["teacher/episodes.jsonl", "rdpo/episodes/step-1.jsonl"])
 def test_episodes_open_whole(name):
-    assert json.loads(json.dumps([e.to_record() for e in read_episodes(Path(name))])) == lines(name)
+    assert as_first_released(json.loads(json.dumps([e.to_record() for e in read_episodes(Path(name))]))) == lines(name)
 
 
 def test_a_checkpoint_gives_back_its_weights():
@@ -44,4 +49,17 @@ def test_a_rollout_resumes_and_its_cache_replays(monkeypatch):
     )
     for out in ("teacher", "again"):
         script("rollout", *f"{flags} --cache replay --cache-dir cache --out {out}".split())
-        assert lines(f"{out}/episodes.jsonl") == before
+        assert as_first_released(lines(f"{out}/episodes.jsonl")) == before
+    assert lines("teacher/episodes.jsonl") == before and lines("teacher/verdicts.jsonl")[0]["correct"]
+
+
+def test_a_verdict_cached_under_the_former_prompt_replays(monkeypatch):
+    monkeypatch.setattr("itersynth.llm_judge.exact_match", lambda answer, gold: False)  # so that the judge is asked
+    url = json.loads(Path("teacher/settings.json").read_text())["settings"]["judge"]
+    question = Question("1", "Who is Bako's mentor?", ("Lumi",))
+    assert play(["<answer>Lumi</answer>"], question, judge=url, cache="replay", cache_dir="cache").correct
+
+
+def test_an_old_checkpoint_is_a_model():
+    exported = locate("sft/checkpoints/step-2") / "model.safetensors"
+    assert exported.read_bytes() == Path("sft-weights.safetensors").read_bytes()
