@@ -124,18 +124,19 @@ def pasted_share(summary: str, results: str, prompt: str) -> float:
     """From 0, for quoting a sentence or up to a third of the results, to 1 for copying them all."""
     # Results that did not fit the prompt end early, in the middle of a hit.
     lines = hits(results if results in prompt else prompt.partition("<results>")[2])
-    offered = {run for line in lines for run in _runs(line)}
+    offered = [run for line in lines for run in _runs(line)]
     if not offered:
         return 0.0
-    copied = len(offered & _runs(summary))
+    written = set(_runs(summary))
+    copied = sum(map(written.__contains__, offered))
     free = min(max(20, len(offered) / 3), len(offered) - 1)
     return max(0.0, (copied - free) / (len(offered) - free))
 
 
-def _runs(text: str) -> set[tuple[str, ...]]:
+def _runs(text: str) -> list[tuple[str, ...]]:
     """Every four words in a row, or all of them if there are fewer."""
     words = normalise(text).split()
-    return set(zip(words, words[1:], words[2:], words[3:], strict=False)) or {tuple(words)}
+    return list(zip(words, words[1:], words[2:], words[3:], strict=False)) or [tuple(words)]
 
 
 def _shows(turn: Turn, fact: Fact) -> bool:

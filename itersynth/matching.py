@@ -27,10 +27,16 @@ UNITS = set("$€£¥₹%°")
 DATES = ("%Y %m %d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")  # not 01/02/2024, which is ambiguous
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(64)
 def normalise(text: str) -> str:
     """The words of a text, without case, accents, "the" or punctuation."""
-    if not text.isascii():
+    # A line at a time, since a search result comes back as a line of the next prompt.
+    return " ".join(filter(None, map(_normalise_line, text.split("\n")))) or fold(text).strip()
+
+
+@functools.lru_cache(8192)
+def _normalise_line(text: str) -> str:
+    if not unicodedata.is_normalized("NFKC", text):
         # Folding alone would turn 2⁵ into 25, and 1½ into 11/2.
         text = re.sub(r"[⁰¹²³⁴-⁹⁻](?<=[0-9].)", r"^\g<0>", text)
         text = re.sub(r"[¼-¾⅐-⅞]", r" \g<0>", text)
@@ -38,8 +44,13 @@ def normalise(text: str) -> str:
     for fancy, plain in SPELLINGS.items():
         text = text.replace(fancy, plain)
     text = re.sub(r",(?<=\d,)(?=\d{3}\b)", "", text)  # 1,000
-    words = [word for word in WORD.findall(text) if word != "the"]
-    return " ".join(words) or text.strip()
+    words = []
+    for piece in text.split():
+        if not (piece.isascii() and piece.isalpha()):  # most pieces are plain words, and need no pattern
+            words += [word for word in WORD.findall(piece) if word != "the"]
+        elif piece != "the":
+            words.append(piece)
+    return " ".join(words)
 
 
 def _answer_key(answer: str) -> str:
