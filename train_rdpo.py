@@ -8,11 +8,12 @@ Writes metrics.jsonl, episodes/, held-out/, checkpoints/, report.html and final/
 
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from itersynth.advantages import ALGORITHMS, assign_advantages, downsample
-from itersynth.diagnosis import count_unjudged, describe_signal, learning_warnings
+from itersynth.diagnosis import check_verdicts, count_unjudged, describe_signal, learning_warnings
 from itersynth.distributed import Ranks, free_memory
 from itersynth.episode import Episode, Question, Turn
 from itersynth.errors import Outage, UserError
@@ -21,7 +22,7 @@ from itersynth.metrics import Log, rollout_metrics
 from itersynth.questions import hold_out, load_questions, read_questions, without
 from itersynth.report import write_report
 from itersynth.rewards import thin_planner_rubric
-from itersynth.run_folder import lock_run_folder
+from itersynth.run_folder import lock_run_folder, read_anew
 from itersynth.runner import Job, Runner, question_jobs
 from itersynth.schedule import batch_indices, decay, warm_up
 from itersynth.settings import EVAL_RESAMPLES, Settings, TrainFlags, resolve
@@ -103,6 +104,7 @@ def roll_out(trainer: "Trainer", runner: Runner, jobs: list[Job], settings: Sett
         free_memory()
     if 2 * len(errors) > len(episodes):
         raise Outage(f"{len(errors)} of {len(episodes)} episodes failed: {errors[0]}")
+    check_verdicts(episodes)
     return episodes
 
 
@@ -146,7 +148,7 @@ def train(settings: RDPOFlags, ranks: Ranks) -> None:
     algorithm = ALGORITHMS[settings.algorithm]
     trainer = Trainer(settings, ranks, algorithm.loss, settings.temperature, settings.kl)
     fingerprints = runner.fingerprints | {"data": digest(questions), "eval_data": digest(held_out)}
-    with lock_run_folder(settings, ranks, fingerprints) as out:
+    with lock_run_folder(settings, ranks, fingerprints, partial(read_anew, settings)) as out:
         if checkpoint.export_if_passed(trainer, settings.steps):
             return
         done = checkpoint.resume(trainer)

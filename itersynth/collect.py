@@ -5,6 +5,7 @@ The same command carries on where it stopped.
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,19 @@ from typing import Any
 from filelock import FileLock
 
 from itersynth.cost import total_cost
+from itersynth.diagnosis import check_verdicts
 from itersynth.distributed import Ranks
-from itersynth.episode import SPOOL, Episode, Question, Turn, read_episodes
+from itersynth.episode import Episode, Question, Turn, read_episodes
 from itersynth.episode_file import Key, Line, put_in_order, read_lines
 from itersynth.errors import Outage, ServiceDown, Unreachable
 from itersynth.metrics import episode_stats
 from itersynth.policy import PolicyOrTeacher
 from itersynth.report import write_report
-from itersynth.run_folder import lock_run_folder
+from itersynth.run_folder import from_first_release, lock_run_folder, read_anew
 from itersynth.runner import Runner, question_jobs
 from itersynth.settings import CollectFlags
-from itersynth.storage import FORMAT, append_line, digest, drop_torn_line, read_json, write_json, write_lines
+from itersynth.standard_scores import standard_scores
+from itersynth.storage import FORMAT, append_line, digest, read_json, write_json, write_lines
 from itersynth.verdicts import RULE, Verdicts, broke_off, judge_name
 
 MAX_FAILED_IN_A_ROW = 32
@@ -66,13 +69,23 @@ class Collection:
 
     def carry_over(self, before: dict[str, Any]) -> set[str]:
         """Another judge may take over, and more questions may follow those that are there."""
-        if self.path.exists() and not (self.out / SPOOL).exists():
-            drop_torn_line(self.path)
-            Verdicts(self.out, judge_name(before["settings"], before["contents"])).take_from_episodes()
+        free = {"judge", "judge_api_model", "rubrics"}
+        if before["contents"]["data"] == digest(self.questions[: before["settings"]["limit"] or None]):
+            free |= {"data", "limit"}
+        if not from_first_release(before):
+            return free
+
+        # Release 0.1.0 kept verdicts only in the episodes, and the cost only in the summary.
+        stored = [line.episode for line in self.lines()]
+        now = {question.id: question._replace(hops=()) for question in self.questions}
+        if all(e.question.id in now and e.question.text == now[e.question.id].text for e in stored):
+            free |= read_anew(self.settings, before)
+        earlier = Verdicts(self.out, judge_name(before["settings"], before["contents"]))
+        if "data" in free:
+            earlier.begin_with(episode for episode in stored if episode.question == now[episode.question.id])
         if (self.out / "summary.json").exists() and not (self.out / ".cost").exists():
             write_lines(self.out / ".cost" / "earlier.jsonl", [read_json(self.out / "summary.json")["cost"]])
-        extended = before["contents"]["data"] == digest(self.questions[: before["settings"]["limit"] or None])
-        return {"judge", "judge_api_model", "rubrics"} | ({"data", "limit"} if extended else set())
+        return free
 
     def play(self, lines: list[Line], policy: PolicyOrTeacher | None, on_turn: Callable[[Turn], None] | None) -> None:
         """This rank's share of the episodes that are missing or broke off."""
@@ -100,8 +113,11 @@ class Collection:
     def unjudged(self, lines: list[Line]) -> list[Episode]:
         """One episode for each answer that the judge has yet to see."""
         self.verdicts.load()
-        due = (line.episode for line in lines if self.verdicts.is_due(line.episode))
+        due = filter(self.verdicts.is_due, map(self._with_present_gold, lines))
         return list({(episode.question.id, episode.answer): episode for episode in due}.values())
+
+    def _with_present_gold(self, line: Line) -> Episode:
+        return replace(line.episode, question=self.jobs[line.key].question)
 
     def judge(self, due: list[Episode]) -> list[tuple[tuple[str, str | None], str]]:
         """Ask about this rank's share. Return each question and answer that got no verdict, with the reason."""
@@ -134,7 +150,7 @@ class Collection:
         self.verdicts.load()
         edits: dict[Key, dict[str, Any]] = {}
         for line in {line.key: line for line in lines}.values():
-            episode = line.episode
+            episode = self._with_present_gold(line)
             fields: dict[str, Any] = {"correct": self.verdicts.of(episode)}
             if self.verdicts.is_due(episode):
                 fields |= {"end": "failed", "error": errors[episode.question.id, episode.answer]}
@@ -142,6 +158,8 @@ class Collection:
                 fields |= {"end": "forced" if line.rounds > self.settings.max_rounds else "answered", "error": ""}
             if any(getattr(episode, name) != value for name, value in fields.items()):
                 edits[line.key] = fields
+            if (gold := episode.question.answers) != line.episode.question.answers:
+                edits[line.key] = fields | {"gold": gold} | standard_scores(episode.answer, gold)
         put_in_order(self.path, lines, list(self.jobs), edits)
 
         s = self.settings
@@ -153,6 +171,8 @@ class Collection:
         write_report(self.out)
         if summary["endings"]["failed"] == len(self.jobs):
             raise Outage(f"every episode failed: {next(read_episodes(self.path)).error}")
+        if errors:
+            check_verdicts([line.episode for line in self.lines()])
         return summary
 
 
@@ -169,6 +189,8 @@ def describe(summary: dict[str, Any]) -> str:
         lines.append(f"pass@{k} {summary['pass_at'][k]:.1%}")
     if summary["cost"]:
         lines.append("Cost: " + ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in summary["cost"].items()))
-    if summary["endings"]["failed"]:
+    if unjudged := summary["unjudged_answers"]:
+        lines.append(f"{unjudged} answers have no verdict, and are estimated from the others. Run the same command.")
+    if summary["endings"]["failed"] > unjudged:
         lines.append("Failed episodes are left out of the score. Run the same command to try them again.")
     return "\n".join(lines)

@@ -8,6 +8,7 @@ from itersynth.advantages import Algorithm
 from itersynth.episode import Episode, Question
 from itersynth.errors import Outage
 from itersynth.judge import gold_facts
+from itersynth.metrics import needs_judge
 
 # What the rule judge checks of an action and of a summary, by what the data gives it.
 CHECKS = {
@@ -41,6 +42,14 @@ def _kind(question: Question) -> str:
     return "gold hops" if question.hops else "only a gold answer"
 
 
+def check_verdicts(episodes: Sequence[Episode]) -> None:
+    """Matching answers need no judge, so one that is down can hide behind them. A single question proves nothing."""
+    missing = [e for e in episodes if e.end == "failed" and e.answer is not None]
+    given = {e.question.id for e in episodes if missing and e.correct is not None and needs_judge(e)}
+    if len({episode.question.id for episode in missing}) > max(1, len(given)):
+        raise Outage(f"{len(missing)} answers got no verdict: {missing[0].error}")
+
+
 def count_unjudged(episodes: Sequence[Episode], cause: str) -> dict[str, int]:
     """By role, the turns that got no rubric score. Over half of any one role is an outage: it would go untrained."""
     turns = [turn for episode in episodes for turn in episode.turns if not turn.malformed]
@@ -61,7 +70,7 @@ def learning_warnings(rows: Sequence[dict[str, Any]]) -> list[str]:
         cause = "each question's episodes all end alike; try a larger --group-size or --temperature"
         if never_right:
             cause = "no episode was right; the model needs a cold start (train_sft.py), or easier questions"
-        elif all(row["accuracy"] == 1 for row in steps):
+        elif all(row["accuracy"] == 1 and not row["end_failed"] for row in steps):
             cause = "every episode was right; it needs harder questions"
         warnings.append(f"nothing was learned in {len(steps)} steps: all rewards in each pool were equal, as {cause}")
     elif steps and never_right:

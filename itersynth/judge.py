@@ -124,12 +124,14 @@ def pasted_share(summary: str, results: str, prompt: str) -> float:
     """From 0, for quoting a sentence or up to a third of the results, to 1 for copying them all."""
     # Results that did not fit the prompt end early, in the middle of a hit.
     lines = hits(results if results in prompt else prompt.partition("<results>")[2])
-    offered = [run for line in lines for run in _runs(line)]
+    runs = [_runs(line) for line in lines]
+    offered = [run for hit in runs for run in hit]
     if not offered:
         return 0.0
     written = set(_runs(summary))
     copied = sum(map(written.__contains__, offered))
-    free = min(max(20, len(offered) / 3), len(offered) - 1)
+    sentence = min(20, max(map(len, runs)))
+    free = min(max(sentence, len(offered) / 3), len(offered) - 1)
     return max(0.0, (copied - free) / (len(offered) - free))
 
 

@@ -14,15 +14,16 @@ MARKS = "".join(c for c in map(chr, range(0x300, 0x2000)) if unicodedata.categor
 LETTER = rf"[^\W\d_{CJK}]"
 WORD = re.compile(
     rf"""
-      {LETTER}+ (?:[{MARKS}]{LETTER}*)* [+#]*       # a word: C++ is not C
-    | (?:(?<!\w)-)? (?:(?<![\w.])\.)? \d+(?:\.\d+)*  # a number, with its sign and point: -.5 is not 5
-    | [{CJK}]                                       # Chinese goes by character
-    | [<>=+^±×÷♭♮\u2190-\u22ff]                     # a symbol that changes the meaning: √2 is not 2
-    | -(?<![\w-]{{3}}-)(?<=[a-z]-)(?![\w-])          # the sign of a grade or blood group: O- is not O
+      {LETTER}+ (?:[{MARKS}]{LETTER}*)* [+#]*         # a word: C++ is not C
+    | (?:(?<!\w)-)? (?:(?<![\w.])\.)? \d+(?:\.\d+)*   # a number, with its sign and point: -.5 is not 5
+    | [{CJK}]                                         # Chinese goes by character
+    | [<>=+^±×÷♭♮\u2190-\u22ff]                       # a symbol that changes the meaning: √2 is not 2
+    | /(?<=\d/)(?=\d)                                 # a fraction is not a range
+    | -(?<=[a-z]-)(?![\w-])                           # the sign of a grade or blood group: O- is not O
     """,
     re.VERBOSE,
 )
-SPELLINGS = {"−": "-", "–": "-", "‐": "-", "♯": "#"}
+SPELLINGS = {"−": "-", "–": "-", "‐": "-", "♯": "#", "⁄": "/"}
 UNITS = set("$€£¥₹%°")
 DATES = ("%Y %m %d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")  # not 01/02/2024, which is ambiguous
 
@@ -55,9 +56,12 @@ def _normalise_line(text: str) -> str:
 
 def _answer_key(answer: str) -> str:
     """What is left when every difference of form is taken away."""
-    answer = re.sub(r"(?i)^\W*an? (?=\w\w)", "", answer)  # an article, unlike the A of "A, B" or "vitamin A"
+    answer = re.sub(
+        r"(?i)^\W*an? (?=\w\w)(?!(major|minor|flat|sharp)$)", "", answer
+    )  # an article, unlike the A of "A, B" or "A minor"
+    answer = re.sub(r"([$€£¥₹])(?<=[-−–].)", "", answer)  # so that -$5 keeps its sign
     text = normalise(answer)
-    date = re.sub(r"(?<=\d) (st|nd|rd|th|年|月|日)\b| of\b", "", text)
+    date = re.sub(r"(?<=\d) (st|nd|rd|th|年|月|日)\b| of\b| /|(?<=\bsep)t\b", "", text)
     for form in DATES:
         with suppress(ValueError):
             return datetime.strptime(date, form).isoformat()
@@ -86,7 +90,7 @@ def mentions(text: str, phrase: str) -> bool:
 
 def hits(results: str) -> list[str]:
     """The lines of an observation that came from a source. The others echo the model's own words."""
-    return [line for line in results.split("\n") if line.startswith("- ")]
+    return [line for line in results.split("\n") if line.startswith("- ") and ": Not read: " not in line]
 
 
 def shows(results: str, hop: Hop) -> bool:

@@ -6,11 +6,13 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
 from itersynth.episode import Episode
+from itersynth.matching import exact_match
 from itersynth.records import json_lines
 from itersynth.standard_scores import standard_scores
 from itersynth.storage import append_line, write_lines
@@ -34,19 +36,44 @@ def pass_at(k: int, results: Sequence[bool]) -> float:
     return 1 - math.comb(len(results) - sum(results), k) / math.comb(len(results), k)
 
 
+def needs_judge(episode: Episode) -> bool:
+    """No answer is wrong, and a matching one is right. Only the rest can go without a verdict."""
+    return episode.answer is not None and not exact_match(episode.answer, episode.question.answers)
+
+
+def _scores(groups: list[list[Episode]]) -> dict[str, Any]:
+    """Each question's episodes make a group, and each figure is a mean over questions."""
+    results = [verdicts for group in groups if (verdicts := [e.correct for e in group if e.correct is not None])]
+    unjudged = sum(episode.correct is None for group in groups for episode in group)
+    # To leave out the answers without a verdict would flatter the model, since none of them matches the gold.
+    # They count as right as often as the other answers that the judge was asked about.
+    like_them = (e.correct for group in groups for e in group if unjudged and e.correct is not None and needs_judge(e))
+    share = mean(like_them) or 0.0
+    accuracy = mean(fmean(share if e.correct is None else e.correct for e in group) for group in groups)
+    standard = [[standard_scores(e.answer, e.question.answers) for e in group] for group in groups]
+    most = max(map(len, results), default=0)
+    return {
+        "accuracy": accuracy,
+        # Over questions, not episodes: repeats of one question are not independent.
+        "interval": None if accuracy is None else wilson(accuracy, max(1, len(results))),
+        "exact_match": mean(fmean(scores["exact_match"] for scores in tries) for tries in standard),
+        "f1": mean(fmean(scores["f1"] for scores in tries) for tries in standard),
+        "questions": len(results),
+        "unjudged_answers": unjudged,
+        "pass_at": {k: mean(pass_at(k, r) for r in results if len(r) >= k) for k in range(1, most + 1)},
+    }
+
+
 def episode_stats(episodes: Iterable[Episode]) -> dict[str, Any]:
-    """Void episodes are counted among the endings, and stand in no other figure."""
-    results: dict[str, list[bool]] = defaultdict(list)
-    standard: dict[str, list[dict[str, float]]] = defaultdict(list)
+    """Void episodes are counted among the endings. One that lacks only its verdict still has a score."""
+    answers: dict[str, list[Episode]] = defaultdict(list)
     endings, totals, peak = Counter(dict.fromkeys(ENDINGS, 0)), Counter[str](), 0
     for episode in episodes:
         endings[episode.end] += 1
+        if episode.correct is not None or (episode.answer is not None and episode.question.answers):
+            answers[episode.question.id].append(replace(episode, turns=[]))
         if episode.end == "failed":
             continue
-        if episode.correct is not None:
-            results[episode.question.id].append(episode.correct)
-            if episode.question.answers:
-                standard[episode.question.id].append(standard_scores(episode.answer, episode.question.answers))
         context = max((turn.prompt_tokens + turn.response_tokens for turn in episode.turns), default=0)
         peak = max(peak, context)
         totals.update(
@@ -58,18 +85,10 @@ def episode_stats(episodes: Iterable[Episode]) -> dict[str, Any]:
             resampled_turns=sum(turn.retries for turn in episode.turns),
             resampled_episodes=episode.attempts - 1,
         )
-    accuracy = mean(fmean(tries) for tries in results.values())
-    most = max(map(len, results.values()), default=0)
     counts = {name: totals.pop(name, 0) for name in ("malformed_turns", "resampled_turns", "resampled_episodes")}
     return {
-        "accuracy": accuracy,
-        # Over questions, not episodes: repeats of one question are not independent.
-        "interval": None if accuracy is None else wilson(accuracy, len(results)),
-        "exact_match": mean(fmean(scores["exact_match"] for scores in tries) for tries in standard.values()),
-        "f1": mean(fmean(scores["f1"] for scores in tries) for tries in standard.values()),
-        "questions": len(results),
+        **_scores(list(answers.values())),
         "episodes": endings.total(),
-        "pass_at": {k: mean(pass_at(k, r) for r in results.values() if len(r) >= k) for k in range(1, most + 1)},
         **{name: total / (endings.total() - endings["failed"]) for name, total in totals.items()},
         "peak_context": peak,
         "endings": dict(endings),

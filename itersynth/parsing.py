@@ -50,17 +50,18 @@ def elements(text: str, tag: str) -> list[Element]:
     end = 0
     for piece in text.split(closing)[:-1]:
         end += len(piece) + len(closing)
-        # Of several openings, the real one is the first that begins a line or, failing that, the last.
-        opens_line = re.search(rf"(?m)^[ \t]*{opening}", piece)
-        body = piece[opens_line.end() :] if opens_line else piece.rpartition(opening)[2]
-        if opening in piece and body.strip():
-            found.append(Element(body.strip(), end - len(closing) - len(body), end, bool(opens_line)))
+        # Of several openings, the real one is the last that begins a line or, failing that, the last of all.
+        *before, body = re.split(rf"(?m)^[ \t]*{opening}", piece)
+        body = body if before else piece.rpartition(opening)[2]
+        if opening in piece and body.strip() not in ("", "...", "…"):
+            found.append(Element(body.strip(), end - len(closing) - len(body), end, bool(before)))
     return found
 
 
 def tagged(text: str, tag: str) -> Element | None:
-    """The element that the model meant: the first that begins a line, else the first that is more than "…"."""
-    return min(elements(text, tag), key=lambda e: (not e.opens_line, not e.body.strip(".…")), default=None)
+    """The element that the model meant: the first that begins a line or, failing that, the last."""
+    found = elements(text, tag)
+    return next((element for element in found if element.opens_line), found[-1] if found else None)
 
 
 def parse_summary(reply: str) -> str | None:
@@ -114,9 +115,7 @@ def parse_call(body: str, tools: Signatures) -> Action | None:
         for position, (argument, kind) in enumerate(tools[name].items()):
             value = given[argument] if position == 0 else given.get(argument, "")  # only the first is required
             if kind is list and isinstance(value, str) and value.lstrip().startswith("["):
-                with suppress(ValueError):  # a list written as a string: '["a", "b"]'
-                    listed = json.loads(value)
-                    value = listed if all(isinstance(item, str) for item in listed) else value
+                value = _as_list(value)
             items = value[:MAX_ITEMS] if kind is list and isinstance(value, list) else [value]
             # This fails unless every item is a string, and one that UTF-8 can hold: "\ud800" is valid JSON.
             "".join(items).encode()
@@ -126,6 +125,15 @@ def parse_call(body: str, tools: Signatures) -> Action | None:
         return Action(name, arguments)
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
+
+
+def _as_list(text: str) -> list[str] | str:
+    """A list that was written as a string, in JSON's quotes or Python's."""
+    for spelling in (text, text.replace("'", '"')):
+        with suppress(ValueError):
+            if all(isinstance(item, str) for item in json.loads(spelling)):
+                return list(json.loads(spelling))
+    return text
 
 
 def render_action(action: Action) -> str:

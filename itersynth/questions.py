@@ -21,13 +21,12 @@ from itersynth.settings import Settings
 from itersynth.world import world_file
 
 QUESTION_COLUMNS = ("question", "problem", "prompt")
-# A name that says "gold" beats a plain one: beside `ground_truth`, `answer` is what some system replied.
-PLAIN_ANSWERS = ("answer", "answers", "final_answer")
-GOLD_ANSWERS: tuple[str, ...] = ("golden_answers", "gold_answer", "gold_answers", "ground_truth", "ground_truths")
-GOLD_ANSWERS += ("reference_answer", "expected_answer", "correct_answer")
+ANSWERS = ("answer", "answers", "final_answer", "golden_answers")
 ALIASES = ("answer_aliases", "aliases", "possible_answers", "acceptable_answers", "alternative_answers")
+# Beside a column with such a name, `answer` is what some system replied.
+GOLD = re.compile(r"gold|golden_answer|ground_?truths?|(gold|gt|reference|expected|correct)_?answers?")
 # A question that comes with one of these can't be answered from text.
-ATTACHMENTS = ("image", "images", "image_path", "image_url", "audio", "video", "file_name", "attachment", "attachments")
+ATTACHMENT = re.compile(r"(image|audio|video|attachment)(_path|_url|_file)?s?|file_(name|path)")
 # One string of Python or JSON, or the end of a record, and the gap to the next where NumPy leaves out the comma.
 LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s*(?=['"{]))?""")
 
@@ -62,9 +61,12 @@ def read_questions(path: Path, need_answers: bool = True) -> list[Question]:
     questions: dict[str, Question] = {}
     skipped: Counter[str] = Counter()
     for row, record in read_records(path, QUESTION_COLUMNS):
-        if attached := [name for name in ATTACHMENTS if as_text(record.get(name)) not in ("", "[]")]:
+        filled = (name for name, cell in record.items() if as_text(cell).lower() not in ("", "[]", "false", "none"))
+        if attached := list(filter(ATTACHMENT.fullmatch, filled)):
             skipped[attached[0]] += 1
             continue
+        if not questions and "answer" in record and (gold := _gold_columns(record)):
+            print(f"{path}: the gold answer is taken from {gold[0]}, not from answer", file=sys.stderr)
         try:
             question = _question(_decrypted(record), default_id=str(len(questions) + 1))
             if need_answers and not question.answers:
@@ -78,6 +80,8 @@ def read_questions(path: Path, need_answers: bool = True) -> list[Question]:
         questions[question.id] = question
     if skipped:
         notice = f"skipped {skipped.total()} questions that come with a file, in the column {' or '.join(skipped)}"
+        if not questions:
+            raise UserError(f"{path}: {notice}; if that only names a source, rename the column")
         print(f"{path}: {notice}", file=sys.stderr)
     if not questions:
         raise UserError(f"{path}: holds no questions")
@@ -88,11 +92,14 @@ def _question(record: dict[str, Any], default_id: str) -> Question:
     cell = next((record[name] for name in QUESTION_COLUMNS if name in record), None)
     if isinstance(cell, list | dict) or not as_text(cell):
         raise ValueError(f"no question text; the columns are {', '.join(record)}")
-    plain, gold, aliases = (_answers(record, columns) for columns in (PLAIN_ANSWERS, GOLD_ANSWERS, ALIASES))
-    if record.keys() & GOLD_ANSWERS:
-        plain = [answer for answer in plain if answer in gold]
+    answers = _answers(record, (_gold_columns(record) or ANSWERS) + ALIASES)
     name = as_text(record.get("id", record.get("task_id"))) or default_id
-    return Question(name, as_text(cell), tuple(dict.fromkeys(plain + gold + aliases)), _hops(record))
+    return Question(name, as_text(cell), tuple(dict.fromkeys(answers)), _hops(record))
+
+
+def _gold_columns(record: dict[str, Any]) -> tuple[str, ...]:
+    is_rag_set = "contexts" in record or "retrieved_contexts" in record  # elsewhere, a reference may be a citation
+    return tuple(name for name in record if GOLD.fullmatch(name) or (name == "reference" and is_rag_set))
 
 
 def _unpacked(cell: Any) -> Any:

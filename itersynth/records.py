@@ -146,7 +146,8 @@ def _cells(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
         taken.clear()
         try:
             cells = next(reader, None)
-            if separator == "\t" and len(taken) > 1 and all("\t" in line for line in taken):
+            tabs = max(1, len(cells or []) - 1)
+            if separator == "\t" and len(taken) > 1 and all(line.count("\t") >= tabs for line in taken):
                 raise csv.Error("a quotation mark joins lines that look like rows of their own")
         except csv.Error as error:
             if separator != "\t" or len(taken) > 1:

@@ -54,7 +54,7 @@ class RemotePolicy:
         """Learn the server's bytes a token from its own count, once we are sure that it read the whole prompt."""
         size = sum(len(message.content.encode()) for message in messages)
         # Some scripts do take many bytes a token, and a count can be round by chance. So ask before accusing.
-        if size / tokens > self.suspect_ratio or tokens % 1024 == 0:
+        if size / tokens > self.suspect_ratio or tokens % 1024 == 0 or tokens % 1000 == 0:
             if await self._cuts(messages, tokens):
                 raise Outage(
                     f"the {self.service} server cuts prompts without saying so: of {size:,} bytes it read {tokens:,} "
@@ -129,4 +129,4 @@ def _text(content: Any, kind: str) -> str:
     """Content is plain text, or a list of parts that each hold text or thinking, perhaps as parts again."""
     if not isinstance(content, list):
         return str(content or "") if kind == "text" else ""
-    return "".join(_text(part.get(kind), "text") for part in content if part.get("type") == kind)
+    return "".join(_text(part.get(kind), "text") for part in content if kind in part.get("type", ""))

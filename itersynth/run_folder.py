@@ -72,6 +72,22 @@ def lock_run_folder(
         lock.release()
 
 
+def from_first_release(before: dict[str, Any]) -> bool:
+    return "shuffle" not in before["settings"]  # a setting that 0.1.0 did not have
+
+
+def read_anew(settings: ModelFlags, before: dict[str, Any]) -> set[str]:
+    """Release 0.1.0 misread some files of questions, so its fingerprint of one can differ though the file does not."""
+    if not from_first_release(before):
+        return set()
+    old, new = before["settings"], vars(settings)
+    started = Path(settings.out, "settings.json").stat().st_mtime
+    files = [name for name in ("data", "eval_data") if name in new]
+    if all(old[name] == new[name] and (not new[name] or Path(new[name]).stat().st_mtime <= started) for name in files):
+        return set(files)
+    return set()
+
+
 def _plain(settings: ModelFlags) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(settings).items()}
 

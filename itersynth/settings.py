@@ -154,7 +154,7 @@ def resolve(kind: type[S], given: dict[str, Any], script: str) -> S:
         values.setdefault("alpha", ALGORITHMS[algorithm].alpha)
     # A run keeps the decay that it began with, whatever the card has come to say.
     stored = Path(values["out"], "settings.json")
-    if "decay_steps" in values.keys() - given.keys() and stored.exists() and stored.with_name("episodes").exists():
+    if "decay_steps" in values.keys() - given.keys() and stored.exists() and stored.with_name("metrics.jsonl").exists():
         values["decay_steps"] = read_json(stored).get("settings", {}).get("decay_steps", 0)
     return kind(**values)
 

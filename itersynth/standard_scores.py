@@ -22,7 +22,7 @@ def _f1(answer: list[str], gold: list[str]) -> float:
 
 def standard_scores(answer: str | None, gold: Sequence[str]) -> dict[str, float]:
     """Each from 0 to 1, and the best over the gold answers."""
-    if answer is None:
+    if answer is None or not gold:
         return {"exact_match": 0.0, "f1": 0.0}
     said = _words(answer)
     return {

@@ -3,10 +3,11 @@
 It is kept apart from the episodes, so that a judge that fails or is changed costs only verdicts.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from itersynth.episode import Episode, read_episodes
+from itersynth.episode import Episode
 from itersynth.matching import exact_match
 from itersynth.records import json_lines
 from itersynth.storage import FORMAT, append_line, drop_torn_line, write_lines
@@ -48,12 +49,9 @@ class Verdicts:
     def add(self, episode: Episode, correct: bool) -> None:
         append_line(self.path, self._row(episode, correct))
 
-    def take_from_episodes(self) -> None:
-        """Release 0.1.0 kept verdicts in the episodes alone."""
-        if not self.path.exists():
-            episodes = read_episodes(self.path.with_name("episodes.jsonl")) if self.judge != RULE else ()
-            judged = (self._row(e, e.correct) for e in episodes if e.answer is not None and e.correct is not None)
-            write_lines(self.path, judged)
+    def begin_with(self, episodes: Iterable[Episode]) -> None:
+        judged = (self._row(e, e.correct) for e in episodes if e.answer is not None and e.correct is not None)
+        write_lines(self.path, judged if self.judge != RULE else [])
 
     def _row(self, episode: Episode, correct: bool) -> dict[str, Any]:
         said = {"question_id": episode.question.id, "answer": episode.answer, "correct": correct}

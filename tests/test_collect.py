@@ -4,9 +4,11 @@ import itertools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 from helpers import ROOT, chat_reply, lines, script, torchrun, wait_for, world, write
@@ -41,6 +43,21 @@ def test_a_judge_that_fails_costs_only_verdicts(serve, model, evaluate, tmp_path
     assert evaluate("--judge", judge.url)["accuracy"] == 1 and len(model.requests) == 1 + 4
     episodes = lines(tmp_path / "episodes.jsonl")
     assert [(e["end"], e["error"], e["correct"]) for e in episodes] == [("answered", "", True)] * 4
+
+
+@pytest.mark.parametrize(("unread", "accuracy"), [(2, 0.6), (6, 0.2)])
+def test_missing_verdicts_do_not_flatter_the_model(serve, model, tmp_path, unread, accuracy):
+    def judge(request):
+        n = int(re.search(r"Reference: (\d+)|$", request.json["messages"][-1]["content"])[1] or 99)
+        return chat_reply("hm" if n < unread else f"Correct: {'yes' if n in (2, 3, 4) else 'no'}")
+
+    # Two answers match. Of the other eight, the judge calls half of those that it reads right, or none.
+    data = write(tmp_path / "q.jsonl", [{"question": "?", "answer": a} for a in [*range(8), "Someone", "Someone"]])
+    flags = ["--model", model.url, *world(), "--data", data, "--judge", serve(judge).url, "--out", tmp_path / "out"]
+    with pytest.raises(UserError, match="6 answers got no verdict") if unread == 6 else nullcontext():
+        script("eval", *flags)
+    summary = read_json(tmp_path / "out/summary.json")
+    assert (summary["accuracy"], summary["exact_match"], summary["unjudged_answers"]) == (accuracy, 0.2, unread)
 
 
 def test_the_judge_can_change_and_change_back(serve, model, evaluate):

@@ -109,7 +109,9 @@ def test_a_tsv_reads_the_same_with_and_without_quoting(tmp_path, row, question, 
         ({"answer": "Ada King", "aliases": ["Ada"]}, ("Ada King", "Ada")),
         ({"answer": "what a system said", "ground_truth": "Ada"}, ("Ada",)),
         ({"answer": "what a system said", "Expected Answer": "Ada"}, ("Ada",)),
-        ({"answer": "Ada", "golden_answers": ["Lovelace", "Ada"]}, ("Ada", "Lovelace")),
+        ({"answer": "what a system said", "contexts": [], "reference": "Ada"}, ("Ada",)),
+        ({"answer": "Ada", "reference": "page 7"}, ("Ada",)),
+        ({"answer": "Ada", "golden_answers": ["Lovelace"]}, ("Ada", "Lovelace")),
         ({"answer": "what a system said", "ground_truth": ""}, ()),
     ],
 )
@@ -118,8 +120,17 @@ def test_which_columns_are_the_gold_answer(tmp_path, columns, answers):
     assert read_questions(path, need_answers=False)[0].answers == answers
 
 
+def test_a_quoted_cell_of_two_lines_between_tabs(tmp_path):
+    (question,) = read(tmp_path, "a.tsv", 'id\tquestion\tanswer\n1\t"Read.\nWho?"\tAda\n')
+    assert question == Question("1", "Read.\nWho?", ("Ada",))
+
+
 def test_questions_that_come_with_a_file_are_skipped_and_counted(tmp_path, capsys):
-    attached = [{"image_path": "", "images": []}, {"image_path": "7.jpg"}, {"file_name": "fares.xlsx"}]
+    attached = [
+        {"image_path": "", "images": [], "attachment": False},
+        {"image_path": "7.jpg"},
+        {"file_name": "fares.xlsx"},
+    ]
     path = write(tmp_path / "a.jsonl", [{"question": f"q{i}", "answer": "a"} | a for i, a in enumerate(attached)])
     assert [q.text for q in read_questions(path)] == ["q0"] and "skipped 2 questions" in capsys.readouterr().err
 

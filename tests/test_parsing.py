@@ -24,6 +24,8 @@ def action(reply):
         call(query=["x"]),
         call(query="x"),
         call(query='["x"]'),
+        call(query="['x']"),
+        f"The form:\n<answer>...</answer>\n{call(query='x')}",
         f"I call tools with <tool_call></tool_call> or <tool_call>…</tool_call>.\n{call(query='x')}",
         f"It is too soon for <answer>Ada</answer>, so one more <tool_call>: {call(query='x')}",
         f"I will look.\n{call(query='x')}\nThen <answer>no</answer>",
@@ -64,6 +66,7 @@ def test_malformed_actions(reply):
     [
         "I answer inside <answer></answer>.",
         "I will use the <answer> tag.",
+        "I must reply like <answer>your answer</answer>. So:",
         "The form is <answer>...</answer>, without <tool_call> or <think>.",
         "Not <summary></summary> or <report> </report>, nor a stray </answer>.",
     ],

@@ -203,6 +203,12 @@ def test_an_evaluation_lost_to_an_outage_is_made_up(serve, tmp_path, every_answe
     assert [(row["step"], row["eval_questions"]) for row in lines(out / "metrics.jsonl")] == [(0, 4), (1, 4)]
 
 
+def test_a_judge_that_is_down_cannot_hide_behind_matching_answers(serve, tmp_path):
+    flags = ["--algorithm", "grpo", "--judge", serve(lambda request: chat_reply("hm")).url, "--eval-limit", 20]
+    with pytest.raises(UserError, match="answers got no verdict"):
+        script("train_rdpo", *flags, "--out", tmp_path)
+
+
 def test_every_request_is_counted_where_it_was_made(serve, tmp_path, every_answer_is_asked_about):
     judge = serve(lambda request: chat_reply("Correct: yes"))
     flags = ["--steps", 1, "--algorithm", "grpo", "--judge", judge.url, "--cache", "off", "--out", tmp_path]

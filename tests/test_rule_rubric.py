@@ -77,6 +77,7 @@ def test_with_gold_hops(turns, score):
         ([FIRST, ANSWERED], 0),
         ([FIRST, SECOND], 1),
         ([FIRST, SECOND, summarised("see Al", "Al Bo Cy")], -1),
+        ([searched("Cy", "- (Cy): Not read: this is not a URL.")], 0),  # its own guess, echoed
         ([FIRST, SECOND, ANSWERED], 1),
         ([FIRST, SECOND, searched("more", "- Cy: tall")], 0),
         ([FIRST, FIRST], -1),
@@ -132,6 +133,13 @@ def test_keeping_a_fact_and_then_answering_always_pay(tmp_path, seed, with_hops)
         assert -1 <= turns(worse)[1].rubric < keeps.rubric <= 1, worse
     for query in ("heir", question.answers[0], question.text):
         assert turns(notes, call(query=query), "<summary>s</summary>")[2].rubric < answers.rubric
+
+
+def test_short_results_pasted_without_their_titles_are_pasted_all_the_same():
+    texts = ["Cy built the old lighthouse on the point.", "A ferry sailed from here in 1911.", "It has a plum market."]
+    search = searched("lighthouse", "\n".join(f"- Harnow: {text}" for text in texts))
+    quotes, pastes = ([search, summarised(summary, search.observation)] for summary in (texts[0], " ".join(texts)))
+    assert scores(CHAIN._replace(hops=()), quotes)[1] == 1 > scores(CHAIN._replace(hops=()), pastes)[1]
 
 
 def test_each_result_is_read_a_fixed_number_of_times(monkeypatch):

@@ -322,7 +322,7 @@ def test_a_servers_own_count_says_when_the_context_is_full(serve, tmp_path, byte
     assert episode["end"] == "context_full" and 28000 < episode["turns"][-1]["prompt_tokens"] <= 32768 - 4096
 
 
-@pytest.mark.parametrize("window", [2000, 4096])  # of 4,600 tokens
+@pytest.mark.parametrize("window", [2047, 4000, 4096])  # of 4,600 tokens
 def test_a_server_that_cuts_prompts_stops_the_run(serve, tmp_path, window):
     with pytest.raises(UserError, match=f"cuts prompts.* {window:,} tokens"):
         counting_server(serve, tmp_path, 4.2, window, rounds=1)

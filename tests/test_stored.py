@@ -1,14 +1,16 @@
 """What users stored still opens. format-1/ was written by release 0.1.0, and is never regenerated."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, lines, play, script
+from helpers import ROOT, lines, play, script, write
 
 from itersynth.card import locate
 from itersynth.episode import Question, read_episodes
+from itersynth.errors import UserError
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +53,19 @@ def test_a_rollout_resumes_and_its_cache_replays(monkeypatch):
         script("rollout", *f"{flags} --cache replay --cache-dir cache --out {out}".split())
         assert as_first_released(lines(f"{out}/episodes.jsonl")) == before
     assert lines("teacher/episodes.jsonl") == before and lines("teacher/verdicts.jsonl")[0]["correct"]
+
+
+def test_a_file_that_the_first_release_misread_still_resumes():
+    # As if the column had always been there, and been ignored.
+    write(Path("questions.jsonl"), [q | {"aliases": ["Lu"]} for q in lines("questions.jsonl")])
+    url = json.loads(Path("teacher/settings.json").read_text())["settings"]["judge"]
+    flags = f"--model teacher --prompts brief --data questions.jsonl --search retriever --search-url {url}".split()
+    with pytest.raises(UserError, match="--data has other content"):  # it is newer than the run
+        script("rollout", *flags, "--out", "teacher")
+    os.utime("questions.jsonl", (0, 0))
+    script("rollout", *flags, "--out", "teacher")
+    assert [(e["gold"][1], e["correct"]) for e in lines("teacher/episodes.jsonl")] == [("Lu", True)] * 2
+    test_an_rl_run_carries_on()
 
 
 def test_a_verdict_cached_under_the_former_prompt_replays(monkeypatch):
