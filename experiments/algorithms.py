@@ -78,7 +78,8 @@ def continue_sft(arm: str, like: Sequence[str], seeds: Sequence[int]) -> tuple[i
 def default() -> None:
     """The job with no flags, on one rank and on two."""
     rows = []
-    for ranks, seed in itertools.product((1, 2), range(3)):
+    seeds = {1: [0, *range(11, 16)], 2: list(range(16, 21))}
+    for ranks, seed in [(ranks, seed) for ranks in seeds for seed in seeds[ranks]]:
         if not (RUNS / (name := f"default/{ranks}-{seed}") / "final").exists():
             job = f"--standalone --nproc-per-node {ranks} train_rdpo.py --seed {seed} --out {RUNS / name}"
             subprocess.run([sys.executable, "-m", "torch.distributed.run", *job.split()], check=True)
@@ -91,7 +92,7 @@ def default() -> None:
             + [f"{early:.2f} → {late:.2f}" for early, late in rubrics]
         )
     table(["Ranks", "Seed", "Held-out accuracy", "Malformed turns", "Planner's rubric", "Synthesizer's rubric"], rows)
-    names = [f"default/2-{seed}" for seed in range(3)]
+    names = [f"default/2-{seed}" for seed in seeds[2]]
     steps, seconds = continue_sft("default/sft", names, [0])
     accuracy = summary("default/sft-eval/0")["accuracy"]
     print(f"SFT continued for {seconds:.0f} s ({steps} steps): {accuracy:.1%}")
