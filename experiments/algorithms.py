@@ -79,7 +79,7 @@ def default() -> None:
     """The job with no flags, on one rank and on two."""
     rows = []
     seeds = {1: [0, *range(11, 16)], 2: list(range(16, 21))}
-    for ranks, seed in [(ranks, seed) for ranks in seeds for seed in seeds[ranks]]:
+    for ranks, seed in [(n, seed) for n in seeds for seed in seeds[n]]:
         if not (RUNS / (name := f"default/{ranks}-{seed}") / "final").exists():
             job = f"--standalone --nproc-per-node {ranks} train_rdpo.py --seed {seed} --out {RUNS / name}"
             subprocess.run([sys.executable, "-m", "torch.distributed.run", *job.split()], check=True)

@@ -84,7 +84,7 @@ def check_values(settings: Any, values: dict[str, Any], source: str = "") -> Non
         value, kind = values[field.name], type(field.default)
         low, high, choices = field.metadata["low"], field.metadata["high"], field.metadata["choices"]
         said = f"{source}{dashed(field.name)} is {value!r}, but must be"
-        if not isinstance(value, {bool: bool, int: Integral, float: Real}.get(kind, object)):
+        if not issubclass(type(value), {bool: bool, int: Integral, float: Real}.get(kind, object)):
             raise UserError(f"{said} of type {kind.__name__}")
         if kind in (int, float) and not (low <= value <= high and abs(value) != math.inf):
             raise UserError(f"{said} from {low:g} to {high:g}")

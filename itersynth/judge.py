@@ -11,7 +11,7 @@ from typing import Protocol
 
 from itersynth.episode import Episode, Hop, Question, Turn
 from itersynth.matching import exact_match, hits, mentions, names_and_numbers, normalise, shows
-from itersynth.parsing import split_thinking
+from itersynth.parsing import runs_on, split_thinking
 
 Fact = tuple[Hop, ...]  # one gold fact, under each of its names
 # The prompt asks how certain each fact is, so "confidence 90%" is no claim about the world.
@@ -85,6 +85,9 @@ class RuleJudge:
         if turn.action:
             repeated = any(history.asked_at.get(request, index) < index for request in _requests(turn))
             if repeated or not turn.observation:  # no observation: a call after being told to answer
+                scores.append(-1.0)
+            elif runs_on(turn.response):
+                # What follows a call is quoted in the next prompt, and spoils it. Left free, the habit spreads.
                 scores.append(-1.0)
             else:
                 # Being new earns nothing: if any new query scored above an answer, the Planner would never stop.

@@ -93,6 +93,13 @@ def parse_action(text: str, tools: Signatures) -> Action | None:
     return actions[0] if len(actions) == 1 else Action("several", {"calls": [list(a) for a in actions if a]})
 
 
+def runs_on(reply: str) -> bool:
+    """Whether anything follows the last tool call."""
+    text = split_thinking(reply)[1]
+    calls = elements(text, "tool_call")
+    return bool(calls and text[calls[-1].end :].strip())
+
+
 def unboxed(answer: str) -> str:
     r"""What \boxed{…} holds, as models trained on mathematics write it. Two boxes are a hedge, and stay."""
     if answer.count("\\boxed{") != 1:

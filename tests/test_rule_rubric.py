@@ -50,6 +50,8 @@ ANSWERED = Turn("planner", [], action=Action("answer", {"text": "Cy"}))
         ([FIRST], 1),
         ([searched("weather", "- Al: sunny\n- Bo: rain")], -1),  # new, but no one result shows the fact
         ([FIRST, FIRST], -1),  # repeated, and finds nothing new
+        ([replace(FIRST, response=f"I will look.{call(query='x')}{call(query='y')}\n")], 1),
+        ([replace(FIRST, response=f"{call(query='x')} of Al</tool_call>")], -1),  # the right call, but it runs on
         ([FIRST, ANSWERED], -1),  # right by luck: the chain is open
         ([FIRST, SECOND, ANSWERED], 1),
         ([FIRST, SECOND, searched("more", "- Cy: the boss is Di")], -1),  # going on is no better than stopping early
