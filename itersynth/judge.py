@@ -73,8 +73,9 @@ class RuleJudge:
         turn = episode.turns[index]
         found = [fact for fact in history.facts if history.found_at.get(fact, index) < index]
         missing = [fact for fact in history.facts if fact not in found]
-        # Hops name every step, so a move that is not one of them is wrong. With only an answer, we can't tell.
-        otherwise = -1.0 if episode.question.hops else 0.0
+        # Hops name every step, so any other move is a miss. With only an answer, we can't tell.
+        # A miss scores above a fault of form, so that form still counts in an episode that has lost its way.
+        otherwise = -0.5 if episode.question.hops else 0.0
 
         if turn.action and turn.action.name == "answer":
             if not history.facts:

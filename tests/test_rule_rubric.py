@@ -48,14 +48,14 @@ ANSWERED = Turn("planner", [], action=Action("answer", {"text": "Cy"}))
     ("turns", "score"),
     [
         ([FIRST], 1),
-        ([searched("weather", "- Al: sunny\n- Bo: rain")], -1),  # new, but no one result shows the fact
+        ([searched("weather", "- Al: sunny\n- Bo: rain")], -0.5),  # new, but no one result shows the fact
         ([FIRST, FIRST], -1),  # repeated, and finds nothing new
         ([replace(FIRST, response=f"I will look.{call(query='x')}{call(query='y')}\n")], 1),
         ([replace(FIRST, response=f"{call(query='x')} of Al</tool_call>")], -1),  # the right call, but it runs on
-        ([FIRST, ANSWERED], -1),  # right by luck: the chain is open
+        ([FIRST, ANSWERED], -0.5),  # right by luck: the chain is open
         ([FIRST, SECOND, ANSWERED], 1),
-        ([FIRST, SECOND, searched("more", "- Cy: the boss is Di")], -1),  # going on is no better than stopping early
-        ([searched("Al Bo", "For 'Al Bo':\nNo results.")], -1),  # the echo of a guess is no result
+        ([FIRST, SECOND, searched("more", "- Cy: the boss is Di")], -0.5),  # going on is no better than stopping early
+        ([searched("Al Bo", "For 'Al Bo':\nNo results.")], -0.5),  # the echo of a guess is no result
         ([FIRST, SECOND, summarised("we have Bo and Cy", "Bo Cy")], 1),
         ([FIRST, SECOND, summarised("we have Cy", "Bo Cy")], 1 / 2 - 1),  # drops one fact of two
         ([FIRST, SECOND, summarised("see above", "Bo Cy")], -1),
