@@ -6,6 +6,7 @@ scores 0. An outcome-only algorithm never sees these facts.
 
 import re
 import weakref
+from collections.abc import Iterable
 from statistics import fmean
 from typing import Protocol
 
@@ -128,21 +129,20 @@ def pasted_share(summary: str, results: str, prompt: str) -> float:
     """From 0, for quoting a sentence or up to a third of the results, to 1 for copying them all."""
     # Results that did not fit the prompt end early, in the middle of a hit.
     lines = hits(results if results in prompt else prompt.partition("<results>")[2])
-    runs = [_runs(line) for line in lines]
-    offered = [run for hit in runs for run in hit]
+    offered = [normalise(line).split() for line in lines]
     if not offered:
         return 0.0
-    written = set(_runs(summary))
-    copied = sum(map(written.__contains__, offered))
-    sentence = min(20, max(map(len, runs)))
-    free = min(max(sentence, len(offered) / 3), len(offered) - 1)
-    return max(0.0, (copied - free) / (len(offered) - free))
+    written = set(_runs(normalise(summary).split()))
+    copied = sum(sum(map(written.__contains__, _runs(words))) for words in offered)
+    sizes = [max(1, len(words) - 3) for words in offered]  # in runs
+    sentence = min(20, max(sizes))
+    free = min(max(sentence, sum(sizes) / 3), sum(sizes) - 1)
+    return max(0.0, (copied - free) / (sum(sizes) - free))
 
 
-def _runs(text: str) -> list[tuple[str, ...]]:
+def _runs(words: list[str]) -> Iterable[tuple[str, ...]]:
     """Every four words in a row, or all of them if there are fewer."""
-    words = normalise(text).split()
-    return list(zip(words, words[1:], words[2:], words[3:], strict=False)) or [tuple(words)]
+    return zip(words, words[1:], words[2:], words[3:], strict=False) if len(words) > 3 else [tuple(words)]
 
 
 def _shows(turn: Turn, fact: Fact) -> bool:

@@ -45,13 +45,10 @@ def _normalise_line(text: str) -> str:
     for fancy, plain in SPELLINGS.items():
         text = text.replace(fancy, plain)
     text = re.sub(r",(?<=\d,)(?=\d{3}\b)", "", text)  # 1,000
-    words = []
-    for piece in text.split():
-        if not (piece.isascii() and piece.isalpha()):  # most pieces are plain words, and need no pattern
-            words += [word for word in WORD.findall(piece) if word != "the"]
-        elif piece != "the":
-            words.append(piece)
-    return " ".join(words)
+    # Most pieces are plain words, and need no pattern.
+    pieces = [p if p.isalpha() and p.isascii() else " ".join(WORD.findall(p)) for p in text.split()]
+    text = f" {' '.join(filter(None, pieces))} "
+    return text.replace(" the ", " ").replace(" the ", " ").strip()  # twice, since neighbours share a space
 
 
 def _answer_key(answer: str) -> str:
