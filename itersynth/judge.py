@@ -121,6 +121,8 @@ def summary_score(turn: Turn, previous: Turn | None, found: list[Fact]) -> float
     claims = names_and_numbers(CERTAINTY.sub("", summary))
     invented = fmean(not mentions(evidence, claim) for claim in claims) if claims else 0.0
 
+    # Summary score:  credit = (k − invented / 4 − pasted / 2) / n,  for k of n facts kept
+    #                 score = credit if k = n, else max(credit, 0) − 1
     credit = (kept - invented / 4 - pasted / 2) / len(shown)
     return credit if kept == len(shown) else max(credit, 0.0) - 1
 
