@@ -13,9 +13,8 @@ The rest groups spans into buckets, to do that in few calls. A first reading can
 Shapes: B rows, Q queries and K keys a row, H query heads, G key/value heads, D head size.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,11 +22,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 
 LARGE_SPAN = 2**16  # from this many query-key pairs on, a span gets a call of its own
 MIN_KEYS = 48  # shorter spans cost too little to sort any finer
-MAX_SIBLINGS = 8  # decoding spans that read their common beginning together
-MIN_SIBLING_KEYS = 256
+TILE = 128  # queries at a time, so that their scores stay in a CPU's cache
+KEPT_KEYS = 768  # backward computes longer rows of scores again, so that memory stays linear
 
 
 class Span(NamedTuple):
@@ -83,23 +83,42 @@ class SpanAttention:
         if visible is None:
             return causal_attention(q, k, v)
 
-        # The H/G query heads that share a key head count as more queries, so a key is read once.
-        Q = len(q) // B
-        G = k.shape[1]
-        q = q.view(B, Q, G, -1, D).transpose(1, 2).reshape(B, G, -1, D)
         if i not in self.masks:  # every layer uses the same
-            seen = torch.from_numpy(visible).to(q.device).repeat_interleave(H // G, 1)
-            self.masks[i] = torch.where(seen[:, None], 0.0, -torch.inf).to(q.dtype)
+            mask = as_mask(torch.from_numpy(visible).to(q.device), q.dtype)
+            self.masks[i] = mask.repeat_interleave(H // k.shape[1], 1)[:, None]
+        return masked_attention(q, k, v, self.masks[i])
 
-        # Attention(q, k, v) = softmax(q kᵀ / √D + mask) v
-        out = F.scaled_dot_product_attention(q, k, v, self.masks[i])
-        return out.unflatten(2, (Q, -1)).transpose(1, 2).reshape(B * Q, H, D)
+
+def as_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, 0.0, -torch.inf).to(dtype)
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """q is [B · Q, H, D], k and v are [B, G, K, D], and the mask is [B, 1, Q · H/G, K]."""
+    B, G, _, D = k.shape
+    Q = len(q) // B
+    # The H/G query heads that share a key head count as more queries, so a key is read once.
+    rows = q.view(B, Q, G, -1, D).transpose(1, 2).reshape(B, G, -1, D)
+
+    # Attention(q, k, v) = softmax(q kᵀ / √D + mask) v
+    if fused_is_slow(q):
+        out = (rows / D**0.5 @ k.mT).add_(mask).softmax(-1) @ v
+    else:
+        out = F.scaled_dot_product_attention(rows, k, v, mask)
+    return out.unflatten(2, (Q, -1)).transpose(1, 2).reshape(q.shape)
+
+
+def fused_is_slow(q: Tensor) -> bool:
+    """On a CPU in bfloat16, two plain products take half the time of PyTorch's fused kernel."""
+    return q.is_cpu and q.dtype == torch.bfloat16
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """For one span: q is [Q, H, D], and k and v are [1, G, K, D]."""
     Q, H, _ = q.shape
     _, G, K, _ = k.shape
+    if fused_is_slow(q):
+        return tiled_attention(q, k, v)
     if q.is_cuda and q.dtype == torch.float32:  # its one kernel wants a key head a query head
         k = k.repeat_interleave(H // G, 1)
         v = v.repeat_interleave(H // G, 1)
@@ -114,10 +133,28 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return out[0].transpose(0, 1)
 
 
-def buckets(spans: Sequence[Span]) -> Iterator[Bucket]:
-    siblings = group_siblings(spans)
-    others = sorted(set(range(len(spans))).difference(*siblings))
+def tiled_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The same for a few queries at a time, over the keys that they can see."""
+    Q, H, _ = q.shape
+    _, G, K, _ = k.shape
+    R = H // G
+    # Each tile's mask is a lower right corner of this one.
+    causal = torch.full((TILE, K), -torch.inf, dtype=q.dtype).triu(K - TILE + 1)
+    causal = causal.repeat_interleave(R, 0)
 
+    outputs = []
+    seen = K - Q
+    for tile in q.split(TILE):
+        seen += len(tile)
+        inputs = tile, k[:, :, :seen], v[:, :, :seen], causal[-len(tile) * R :, -seen:]
+        if q.requires_grad and seen > KEPT_KEYS:
+            outputs.append(checkpoint(masked_attention, *inputs, use_reentrant=False))
+        else:
+            outputs.append(masked_attention(*inputs))
+    return torch.cat(outputs)
+
+
+def buckets(spans: Sequence[Span]) -> Iterator[Bucket]:
     # Where each span's queries start in q, and its keys in `all_slots`. Each is [spans, 1].
     fresh = np.array([span.fresh for span in spans])[:, None]
     lengths = np.array([len(span.slots) for span in spans])[:, None]
@@ -125,15 +162,13 @@ def buckets(spans: Sequence[Span]) -> Iterator[Bucket]:
     first_key = lengths.cumsum(0) - lengths
     all_slots = np.concatenate([span.slots for span in spans])
 
-    for n, members in enumerate(siblings + group_by_size(spans, others)):
+    for members in group_by_size(spans):
         q = padded_range(fresh[members])
         k = padded_range(lengths[members])
         queries = first_query[members] + q
         slots = all_slots[first_key[members] + k]
 
-        if n < len(siblings):
-            yield merged(queries, slots)
-        elif len(members) == 1 and q.size * k.size >= LARGE_SPAN:
+        if len(members) == 1 and q.size > 1 and q.size * k.size >= LARGE_SPAN:
             yield Bucket(queries, slots, None)
         else:
             # A query sees the keys up to its own position.
@@ -147,38 +182,11 @@ def padded_range(counts: np.ndarray) -> np.ndarray:
     return np.minimum(np.arange(counts.max()), counts - 1)
 
 
-def merged(queries: np.ndarray, slots: np.ndarray) -> Bucket:
-    """Siblings as one row over all their keys, in which each query sees its own span's."""
-    union, places = np.unique(slots, return_inverse=True)
-    visible = np.zeros((len(slots), len(union)), bool)
-    np.put_along_axis(visible, places.reshape(slots.shape), True, 1)
-    return Bucket(queries.T, union[None], visible[None])
-
-
-def group_siblings(spans: Sequence[Span]) -> list[list[int]]:
-    """Decoding spans with a long common beginning, which they can read once."""
-    by_slot = defaultdict(list)
-    for i, (slots, fresh) in enumerate(spans):
-        if fresh == 1 and len(slots) >= MIN_SIBLING_KEYS:
-            # Spans that share a slot share all before it. So one position will do. A power of two
-            # near the middle is the same one for spans of about the same length.
-            position = 2 ** int(math.log2(len(slots) * 2 // 3))
-            by_slot[slots[position]].append(i)
-
-    return [
-        group[start : start + MAX_SIBLINGS]
-        for group in by_slot.values()
-        if len(group) > 1
-        for start in range(0, len(group), MAX_SIBLINGS)
-    ]
-
-
-def group_by_size(spans: Sequence[Span], indices: Iterable[int]) -> list[list[int]]:
+def group_by_size(spans: Sequence[Span]) -> list[list[int]]:
     """Spans within a factor of 2 in queries and √2 in keys, so that padding wastes little."""
     groups = defaultdict(list)
-    for i in indices:
-        queries = spans[i].fresh
-        keys = len(spans[i].slots)
+    for i, (slots, queries) in enumerate(spans):
+        keys = len(slots)
         size = queries.bit_length(), (max(keys, MIN_KEYS) ** 2).bit_length()
         alone = queries * keys >= LARGE_SPAN
         groups[i if alone else size].append(i)

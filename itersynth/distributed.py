@@ -135,6 +135,8 @@ def even_part(items: Sequence[T], i: int, parts: int) -> Sequence[T]:
 def local_device() -> "torch.device":
     import torch
 
+    from itersynth.cpu import keep_freed_memory
+
     if not torch.cuda.is_available():
         # With too old a driver, or a build for CPUs, torch would just go on without the GPU.
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -143,6 +145,7 @@ def local_device() -> "torch.device":
                 f"there is a GPU, but torch {torch.__version__} can't use it. Install a build that "
                 "suits the driver in nvidia-smi, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
             )
+        keep_freed_memory()
         return torch.device("cpu")
 
     index = int(os.environ.get("LOCAL_RANK", 0))

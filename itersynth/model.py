@@ -17,6 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from itersynth.cpu import linear, packed
+
 Result = TypeVar("Result")
 # (layer, q [T, H, D], k [T, G, D], v [T, G, D]) → [T, H, D]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -93,6 +95,11 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
 class Layer(nn.Module):
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
@@ -106,14 +113,14 @@ class Layer(nn.Module):
 
         # The parameters' names are a checkpoint's keys, so they must stay as they are.
         self.attention_norm = nn.RMSNorm(C, self.eps)
-        self.qkv = nn.Linear(C, (H + 2 * G) * D, bias=False)
+        self.qkv = Linear(C, (H + 2 * G) * D, bias=False)
         self.q_gain = nn.Parameter(torch.ones(D)) if config.qk_norm else None
         self.k_gain = nn.Parameter(torch.ones(D)) if config.qk_norm else None
-        self.out = nn.Linear(H * D, C, bias=False)
+        self.out = Linear(H * D, C, bias=False)
 
         self.mlp_norm = nn.RMSNorm(C, self.eps)
-        self.gate_up = nn.Linear(C, 2 * config.intermediate_size, bias=False)
-        self.down = nn.Linear(config.intermediate_size, C, bias=False)
+        self.gate_up = Linear(C, 2 * config.intermediate_size, bias=False)
+        self.down = Linear(config.intermediate_size, C, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         qkv = self.qkv(self.attention_norm(x))
@@ -160,8 +167,17 @@ class Model(nn.Module):
                 x = layer(x, cos, sin, attend)
         return readout(x, self.logits)
 
+    def pack(self) -> None:
+        """Lay the matrices out for a CPU's fastest products. The model can then only be run."""
+        for module in self.modules():
+            if isinstance(module, Linear):
+                module.weight = packed(module.weight)
+        head = packed(self.embedding if self.head is None else self.head)
+        if head.is_mkldnn:  # a tied one is now a copy
+            self.head = head
+
     def logits(self, states: Tensor) -> Tensor:
         head = self.embedding if self.head is None else self.head
-        logits = F.linear(self.norm(states), head)
+        logits = linear(self.norm(states), head)
         # Spare rows are cut for sampler and loss alike, after a product whose shape is aligned.
         return logits[:, : self.vocabulary].float()

@@ -4,18 +4,21 @@ import random
 from collections import deque
 from collections.abc import Collection, Iterable
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from itersynth.attention import Span, SpanAttention
+from itersynth.cpu import DecodeAttention
 from itersynth.kv_cache import KVCache, Lease, affordable_tokens
-from itersynth.model import Fast, Model
+from itersynth.model import Attend, Fast, Model
 from itersynth.policy import Sampling
 
 MAX_ROWS = 256  # requests in one step
-MAX_PREFILL = 4096  # prompt tokens in one step, unless a single prompt is longer
+# Prompt tokens from which a step admits no more. A CPU's states should stay in its cache.
+MAX_PREFILL = {"cpu": 1024, "cuda": 4096}
 
 
 def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
@@ -80,6 +83,8 @@ class Sampler:
             from itersynth.gpu_decode import DecodeGraphs
 
             self.graphs = DecodeGraphs(model, self.cache, self.draw, window)
+        elif model.embedding.is_cpu:
+            model.pack()
 
     @property
     def size(self) -> int:
@@ -134,8 +139,8 @@ class Sampler:
     def _admit(self) -> list[Request]:
         """Start waiting requests, in order, while a free block remains for each running one."""
         admitted: list[Request] = []
-        prefill = 0
-        while self.waiting and len(self.running) < MAX_ROWS and prefill < MAX_PREFILL:
+        room = MAX_PREFILL[self.cache.memory.device.type]
+        while self.waiting and len(self.running) < MAX_ROWS and room > 0:
             request = self.waiting[0]
             request.lease = self.cache.open(request.tokens, request.max_length)
             # Thanks to the spare blocks, no request is put back in the step that admits it.
@@ -144,7 +149,7 @@ class Sampler:
                 self.cache.close(request.lease)
                 break
 
-            prefill += len(request.tokens) - request.lease.filled
+            room -= len(request.tokens) - request.lease.filled
             admitted.append(request)
             self.running.append(self.waiting.popleft())
         return admitted
@@ -179,7 +184,7 @@ class Sampler:
         # Where the new keys go in the cache, and each row's last token, which predicts its next.
         slots = self._tensor(np.concatenate([span.slots[-span.fresh :] for span in spans]))
         last = self._tensor(np.cumsum([span.fresh for span in spans]) - 1)
-        attention = SpanAttention(spans, self.model.config.num_key_value_heads, last.device)
+        attention = self._attention(spans)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.cache.write(layer, slots, k, v)
@@ -188,6 +193,22 @@ class Sampler:
         inputs = self._tensor(np.array([tokens, positions]))
         logits = self.model(*inputs, attend, lambda states, head: head(states[last]))
         return self.draw(logits, self._tensor(uniform))
+
+    def _attention(self, spans: list[Span]) -> Attend:
+        """On a CPU, the rows that decode have a faster way. They are the oldest, so come first."""
+        H = self.model.config.num_attention_heads
+        G = self.model.config.num_key_value_heads
+        memory = self.cache.memory
+        n = len(list(takewhile(lambda span: span.fresh == 1, spans))) if memory.is_cpu else 0
+        if n == 0:
+            return SpanAttention(spans, G, memory.device)
+
+        decode = DecodeAttention(spans[:n], H, G, memory.dtype)
+        if n == len(spans):
+            return decode
+
+        prefill = self._attention(spans[n:])
+        return lambda i, q, k, v: torch.cat([decode(i, q[:n], k, v), prefill(i, q[n:], k, v)])
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.model.embedding.device)

@@ -210,7 +210,8 @@ def shard(model: Model, dtype: torch.dtype) -> None:
     for module in [*model.layers, model]:
         sharded = fully_shard(module, mesh=tensor_mesh(), mp_policy=precision)
         # Gradients are summed over ranks, on every back end. The loss is already divided.
-        sharded.set_gradient_divide_factor(1.0)
+        if tensor_mesh().size() > 1:  # one rank would really divide, in a copy
+            sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
 
 

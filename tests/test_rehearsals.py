@@ -41,7 +41,7 @@ def rehearse(*arguments):
 
 
 def test_8b_fits_one_rank_of_eight_and_the_estimate_is_within_15_percent():
-    needs = Needs(qwen3("8B"), 8, 79 * GIB, "cuda", 2, 32768, False)
+    needs = Needs(qwen3("8B"), 8, 79 * GIB, "cuda", 2, 32768, False, True)
     assert needs.parameters == 8_190_735_360
     budget = Budget(needs.budget(), 36)
     passes = [(tokens, budget.recomputed(tokens)) for tokens in (budget.tokens, 32768)]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import plain_logits
 
+from itersynth import cpu
 from itersynth.policy import Sampling
 from itersynth.sampler import Request, Sampler, draw
 from itersynth.weights import load_model
@@ -51,6 +52,12 @@ def test_cached_ragged_decoding_equals_the_plain_forward_pass(model, sampling):
     requests = sampled(model, ragged_requests(), sampling)
     assert_matches_plain_forward(model, requests, sampling.temperature)
     assert max(token for request in requests for token in request.response) < VOCABULARY
+
+
+def test_packed_matrices_decode_like_plain_ones(model, checkpoint, monkeypatch):
+    monkeypatch.setattr(cpu, "WORTH_PACKING", 0)
+    packed = load_model(checkpoint, VOCABULARY, torch.float32, torch.device("cpu"))
+    assert_matches_plain_forward(model, sampled(packed, ragged_requests()))
 
 
 def test_a_reply_depends_on_its_seed_and_not_on_its_company(model):

@@ -40,6 +40,7 @@ class Needs:
     width: int  # of a number in the compute dtype
     max_context: int
     reference: bool  # whether there is a KL term
+    fused: bool  # whether it is on a GPU's fast path
     helpers: float = 0  # a local judge, extractor or swapped role, each whole, with its KV cache
 
     def __post_init__(self) -> None:
@@ -57,8 +58,7 @@ class Needs:
         c = self.config
         heads = 4 * c.num_attention_heads + 4 * c.num_key_value_heads
         numbers = 4 * c.hidden_size + heads * c.head_dim + 3 * c.intermediate_size
-        fused = Fast.enabled and self.device == "cuda"
-        return self.width * numbers * (1 if fused else UNFUSED)
+        return self.width * numbers * (1 if self.fused else UNFUSED)
 
     def one_pass(self, tokens: int, recomputed: int) -> float:
         """The peak of a forward and backward pass."""
@@ -130,6 +130,7 @@ def needs_of(settings: Any, ranks: Ranks, kl: float = 0) -> Needs:
         width,
         settings.max_context,
         kl > 0,
+        kind == "cuda" and settings.fast_path and Fast.enabled,
         helpers,
     )
 
