@@ -18,13 +18,15 @@ from itersynth.trainer import Trainer
 from itersynth.weights import load_model
 
 
-def _generate(model: Model, work: list[Row]) -> list[Request]:
+def _generate(model: Model, *waves: list[Row]) -> list[Request]:
     """With a new sampler each time, as in training: its cache and, on a GPU, its graphs are part of
     the cost.
     """
-    requests = [Request(row.prompt, len(row.response), seed) for seed, row in enumerate(work)]
-    Sampler(model, Sampling(), (), 1024, Settings.kv_cache_gb).generate(requests)
-    assert [len(request.response) for request in requests] == [len(row.response) for row in work]
+    sampler = Sampler(model, Sampling(), (), 8192, Settings.kv_cache_gb)
+    for wave in waves:
+        requests = [Request(row.prompt, len(row.response), seed) for seed, row in enumerate(wave)]
+        sampler.generate(requests)
+        assert [len(r.response) for r in requests] == [len(row.response) for row in wave]
     return requests
 
 
@@ -34,8 +36,13 @@ def _timed(function: Callable[[list[Row]], object], work: list[Row]) -> float:
 
 
 def sampler(folder: Path, work: list[Row], dtype: str) -> float:
+    return in_waves(folder, [work], dtype)
+
+
+def in_waves(folder: Path, waves: list[list[Row]], dtype: str) -> float:
     model = load_model(folder, Chat(folder).vocabulary, compute_dtype(dtype), local_device())
-    return _timed(lambda rows: _generate(model, rows), work)
+    _generate(model, warm_up_rows(waves[0]))
+    return clock(lambda: _generate(model, *waves))
 
 
 def update(folder: Path, work: list[Row], dtype: str) -> float:

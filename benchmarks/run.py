@@ -1,12 +1,13 @@
-"""Ours beside transformers and TRL, in one run, on the same weights, prompts and token counts.
+"""Ours beside transformers, TRL and llama.cpp, in one run, on the same weights and tokens.
 
     python benchmarks/run.py --json
 
-It needs pip install ".[benchmark]". Keep the machine otherwise idle.
+It needs pip install ".[benchmark]", and ".[llama]" for that peer. Keep the machine otherwise idle.
 
 Each measurement has a process of its own. A ratio compares with the peer's fastest setting.
 """
 
+import importlib.util
 import json
 import sys
 import tempfile
@@ -19,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from itersynth.files.flags import flag, parse_flags, run_script
 
-PARTS = ("sampler", "update", "step", "unshared", "episodes")
+PARTS = ("sampler", "update", "step", "unshared", "llama", "episodes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +34,16 @@ class BenchmarkFlags:
     json: bool = flag(False, "end with a line of JSON")
 
 
+def _llama(*arguments: Any) -> float:
+    from benchmarks import llama
+
+    return llama.sampler(*arguments)
+
+
 def compare(settings: BenchmarkFlags, scratch: Path) -> dict[str, Any]:
     import torch
 
-    from benchmarks import ours, peers
+    from benchmarks import ours, peers, workload
     from benchmarks.workload import SHAPES, alone, floors, measure_machine, random_qwen3, rows
     from itersynth.files.card import locate
     from itersynth.weights import read_config
@@ -96,7 +103,7 @@ def compare(settings: BenchmarkFlags, scratch: Path) -> dict[str, Any]:
             (f"unshared_{kind}", kind, rows(8, 1, settings.seed)) for kind in ("sampler", "update")
         ]
     for part, kind, work in parts:
-        floor = floors(read_config(folder), work, machine)[kind]
+        floor = floors(read_config(folder), [work], machine)[kind]
         peer = "trl" if kind == "step" else "transformers"
         mine = measure(part, "ours", floor, getattr(ours, kind), work, dtype)
         if settings.peers:
@@ -114,6 +121,26 @@ def compare(settings: BenchmarkFlags, scratch: Path) -> dict[str, Any]:
             }
             best[part] = min(theirs, key=theirs.__getitem__)
             results[f"{part}_vs_{peer}"] = theirs[best[part]] / mine
+
+    if "llama" in settings.only and not gpu:
+        ways = [("flash", "own caches"), ("flash", "one cache"), ("plain", "own caches")]
+        if not (settings.peers and importlib.util.find_spec("llama_cpp")):
+            print('llama.cpp is left out. It needs pip install ".[llama]"')
+            ways = []
+        for part, waves in {
+            "one_prompt": [workload.even_rows(1, settings.seed)],
+            "sixteen_prompts": [workload.even_rows(16, settings.seed)],
+            "shared_prompts": [rows(4, 8, settings.seed)],
+            "real_turns": workload.turns(4, settings.seed),
+        }.items():
+            floor = floors(read_config(folder), waves, machine)["sampler"]
+            mine = measure(part, "ours", floor, ours.in_waves, waves, dtype)
+            times = [
+                measure(part, f"llama.cpp: {', '.join(way)}", floor, _llama, waves, dtype, *way)
+                for way in ways
+            ]
+            if times:
+                results[f"{part}_vs_llama"] = min(times) / mine
 
     if "episodes" in settings.only:
         rates = []

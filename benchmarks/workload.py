@@ -18,6 +18,7 @@ from itersynth.distributed import local_device
 from itersynth.files.card import TINY
 from itersynth.files.storage import write_json
 from itersynth.model import Config
+from itersynth.packing import Sample, shared_lengths
 from itersynth.weights import empty_model, read_config, write_weights
 
 # hidden, MLP, layers, query heads, tied. "test" is for trying the GPU benchmarks' logic on a CPU.
@@ -40,23 +41,48 @@ class Machine(NamedTuple):
     dtype: str  # the faster of the two
 
 
+def _text(rng: random.Random, length: int) -> list[int]:
+    return [rng.randrange(100, 40000) for _ in range(length)]
+
+
 def rows(prompts: int, samples: int, seed: int = 0) -> list[Row]:
     """Prompts of 200 to 600 tokens, and responses of 20 to 100."""
     rng = random.Random(seed)
+    texts = [_text(rng, 200 + 400 * i // max(1, prompts - 1)) for i in range(prompts)]
+    return [Row(text, _text(rng, rng.randint(20, 100))) for text in texts for _ in range(samples)]
 
-    def text(length: int) -> list[int]:
-        return [rng.randrange(100, 40000) for _ in range(length)]
 
-    texts = [text(200 + 400 * i // max(1, prompts - 1)) for i in range(prompts)]
-    return [Row(prompt, text(rng.randint(20, 100))) for prompt in texts for _ in range(samples)]
+def even_rows(count: int, seed: int = 0) -> list[Row]:
+    """Prompts of 512 tokens that share nothing, and responses of 64."""
+    rng = random.Random(seed)
+    return [Row(_text(rng, 512), _text(rng, 64)) for _ in range(count)]
+
+
+def turns(episodes: int, seed: int = 0) -> list[list[Row]]:
+    """One round of a group: its Planner turns, and then its Synthesizer turns.
+
+    A state is 500 tokens of instructions and question, which the group shares, and 1,000 of
+    summary. The Synthesizer reads it again, and then 3,000 tokens of results.
+    """
+    rng = random.Random(seed)
+    question = _text(rng, 500)
+    states = [question + _text(rng, 1000) for _ in range(episodes)]
+    planner = [Row(state, _text(rng, rng.randint(100, 300))) for state in states]
+    read = [state + _text(rng, 3000) for state in states]
+    return [planner, [Row(prompt, _text(rng, rng.randint(200, 400))) for prompt in read]]
 
 
 def warm_up_rows(work: list[Row]) -> list[Row]:
-    """A GPU warms up on the same shapes, to compile for them. A CPU needs far less."""
-    if torch.cuda.is_available():
-        # Other tokens, so that no cache helps.
-        return [Row(row.prompt[::-1], row.response) for row in work]
-    return [Row(row.prompt[:-17:-1], row.response[:3]) for row in work]
+    """Other tokens, so that no cache helps.
+
+    A GPU warms up on the same shapes, to compile for them. On a CPU the last four rows are enough.
+    They are the longest, so the memory that a step needs has been touched, as in a long run.
+    """
+    short = 0 if torch.cuda.is_available() else len(work) - 4
+    return [
+        Row(prompt[:-17:-1], response[:3]) if i < short else Row(prompt[::-1], response)
+        for i, (prompt, response) in enumerate(work)
+    ]
 
 
 def clock(work: Callable[[], object], repeats: int = 1) -> float:
@@ -82,8 +108,8 @@ def peak_gib() -> float:
 
 
 def _with_peak(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    # Which also turns cuDNN attention off; it slows transformers' ragged decoding too.
-    local_device()
+    # cuDNN's attention slows transformers' ragged decoding, as it would ours.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return function(*arguments), peak_gib()
 
 
@@ -116,28 +142,29 @@ def attention_flops(config: Config, pairs: float) -> float:
     return 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * pairs
 
 
-def floors(config: Config, work: list[Row], machine: Machine) -> dict[str, float]:
-    """Seconds that the hardware needs if each distinct prompt is computed and read once, and
-    nothing else costs.
+def floors(config: Config, waves: list[list[Row]], machine: Machine) -> dict[str, float]:
+    """Seconds that the hardware needs if each distinct beginning is computed once, each distinct
+    prompt is read once a step, and nothing else costs.
     """
-    (layers, head, cached) = sizes(config)
+    layers, head, cached = sizes(config)
     width = getattr(torch, machine.dtype).itemsize
-    prompts = {tuple(row.prompt) for row in work}
-    prefill = sum(2 * layers * len(p) + attention_flops(config, len(p) ** 2 / 2) for p in prompts)
+
+    prefill = 0.0
+    prompts = sorted(row.prompt for wave in waves for row in wave)
+    lengths = shared_lengths([Sample(prompt, []) for prompt in prompts])
+    for prompt, shared in zip(prompts, lengths, strict=True):
+        pairs = (len(prompt) ** 2 - shared**2) / 2
+        prefill += 2 * layers * (len(prompt) - shared) + attention_flops(config, pairs)
+
     sampler = prefill / machine.matmul
     forward = prefill
-    for t in range(max(len(row.response) for row in work)):
-        live = [row for row in work if len(row.response) > t]
-        flops = sum(
-            2 * (layers + head) + attention_flops(config, len(row.prompt) + t) for row in live
-        )
-        read = (
-            layers
-            + head
-            + cached * (sum(map(len, {tuple(row.prompt) for row in live})) + t * len(live))
-        )
-        sampler += max(flops / machine.matmul, read * width / machine.bandwidth)
-        forward += flops
+    for wave in waves:
+        for t in range(max(len(row.response) for row in wave)):
+            live = [tuple(row.prompt) for row in wave if len(row.response) > t]
+            flops = sum(2 * (layers + head) + attention_flops(config, len(p) + t) for p in live)
+            read = layers + head + cached * (sum(map(len, set(live))) + t * len(live))
+            sampler += max(flops / machine.matmul, read * width / machine.bandwidth)
+            forward += flops
     update = 3 * forward / machine.matmul
     return {"sampler": sampler, "update": update, "step": sampler + update}
 
