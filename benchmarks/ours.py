@@ -57,8 +57,9 @@ def update(folder: Path, work: list[Row], dtype: str) -> float:
     return _timed(learn, work)
 
 
-def step(folder: Path, work: list[Row], dtype: str) -> float:
-    trainer = Trainer(TrainFlags(model=str(folder), dtype=dtype), Ranks(), "grpo")
+def step(folder: Path, work: list[Row], dtype: str, lora_rank: int = 0) -> float:
+    settings = TrainFlags(model=str(folder), dtype=dtype, lora_rank=lora_rank)
+    trainer = Trainer(settings, Ranks(), "grpo")
 
     def learn(rows: list[Row]) -> None:
         requests = _generate(trainer.snapshot(), rows)

@@ -76,6 +76,8 @@ def _paged_lengths(work: list[Row]) -> AbstractContextManager[Any]:
 
 def sampler(folder: Path, work: list[Row], dtype: str, how: str) -> float:
     model = _load(folder, dtype, "eager" if "eager" in how else "sdpa")
+    if "looping" in how:
+        model.set_experts_implementation("eager")
 
     @torch.no_grad()
     def generate(rows: list[Row]) -> None:
@@ -90,7 +92,7 @@ def sampler(folder: Path, work: list[Row], dtype: str, how: str) -> float:
                 len(row.response) for row in rows
             )
             return
-        for batch in _sorted_batches(rows, len(rows) if how == "one batch" else 8):
+        for batch in _sorted_batches(rows, len(rows) if "one batch" in how else 8):
             inputs = _padded([row.prompt for row in batch])
             model.generate(
                 **inputs,
@@ -131,9 +133,18 @@ def update(folder: Path, work: list[Row], dtype: str, weights: str, size: int) -
     return clock(lambda: learn(work))
 
 
-def step(folder: Path, work: list[Row], dtype: str, weights: str, size: int, paged: bool) -> float:
+def step(
+    folder: Path,
+    work: list[Row],
+    dtype: str,
+    weights: str,
+    size: int,
+    paged: bool,
+    lora_rank: int = 0,
+) -> float:
     """GRPOTrainer's second step; its first is the warm-up."""
     from datasets import Dataset
+    from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
     phases = [warm_up_rows(work), work]
@@ -178,6 +189,7 @@ def step(folder: Path, work: list[Row], dtype: str, weights: str, size: int, pag
             disable_tqdm=True,
         )
         data = Dataset.from_dict({"prompt": ["?"] * (2 * len(work) // 8)})
+        adapters = LoraConfig(task_type="CAUSAL_LM", r=lora_rank or 1, target_modules="all-linear")
         tokenizer = AutoTokenizer.from_pretrained(folder)
         Trainer(
             _load(folder, weights),
@@ -186,6 +198,7 @@ def step(folder: Path, work: list[Row], dtype: str, weights: str, size: int, pag
             data,
             processing_class=tokenizer,
             callbacks=[Clock()],
+            peft_config=adapters if lora_rank else None,
         ).train()
     return ends[1] - ends[0]
 

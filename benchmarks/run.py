@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from itersynth.files.flags import flag, parse_flags, run_script
 
-PARTS = ("sampler", "update", "step", "unshared", "llama", "episodes")
+PARTS = ("sampler", "update", "step", "unshared", "lora", "moe", "llama", "episodes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ def compare(settings: BenchmarkFlags, scratch: Path) -> dict[str, Any]:
     from benchmarks import ours, peers, workload
     from benchmarks.workload import SHAPES, alone, floors, measure_machine, random_qwen3, rows
     from itersynth.files.card import locate
-    from itersynth.weights import read_config
+    from itersynth.files.config import read_config
 
     gpu = torch.cuda.is_available()
     name = settings.model or ("1.7B" if gpu else "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -84,9 +84,14 @@ def compare(settings: BenchmarkFlags, scratch: Path) -> dict[str, Any]:
         )
 
     def measure(
-        part: str, who: str, floor: float, function: Callable[..., float], *arguments: Any
+        part: str,
+        who: str,
+        floor: float,
+        function: Callable[..., float],
+        *arguments: Any,
+        on: Path = folder,
     ) -> float:
-        seconds, peak = alone(function, folder, *arguments)
+        seconds, peak = alone(function, on, *arguments)
         print(
             f"{part:17} {who:38} {seconds:7.2f} s  {floor / seconds:4.0%} "
             f"of the limit  {peak:5.1f} GiB",
@@ -121,6 +126,34 @@ def compare(settings: BenchmarkFlags, scratch: Path) -> dict[str, Any]:
             }
             best[part] = min(theirs, key=theirs.__getitem__)
             results[f"{part}_vs_{peer}"] = theirs[best[part]] / mine
+
+    if "lora" in settings.only:
+        work = rows(4, 8, settings.seed)
+        floor = floors(read_config(folder), [work], machine)["lora_step"]
+        mine = measure("lora_step", "ours", floor, ours.step, work, dtype, 8)
+        if settings.peers:
+            way = (*best["update"], best["sampler"] == ("continuous batching",))
+            seconds = measure(
+                "lora_step", f"trl, peft: {way}", floor, peers.step, work, dtype, *way, 8
+            )
+            results["lora_step_vs_trl"] = seconds / mine
+
+    if "moe" in settings.only:
+        moe = alone(random_qwen3, "moe", scratch / "moe")[0]
+        for part, work in [
+            ("moe", rows(4, 8, settings.seed)),
+            ("unshared_moe", rows(8, 1, settings.seed)),
+        ]:
+            floor = floors(read_config(moe), [work], machine)["sampler"]
+            mine = measure(part, "ours", floor, ours.sampler, work, dtype, on=moe)
+            times = [
+                measure(
+                    part, f"transformers: {how}", floor, peers.sampler, work, dtype, how, on=moe
+                )
+                for how in ("one batch", "one batch, looping experts") * settings.peers
+            ]
+            if times:
+                results[f"{part}_vs_transformers"] = min(times) / mine
 
     if "llama" in settings.only and not gpu:
         ways = [("flash", "own caches"), ("flash", "one cache"), ("plain", "own caches")]

@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -16,16 +17,17 @@ import torch
 
 from itersynth.distributed import local_device
 from itersynth.files.card import TINY
+from itersynth.files.config import Config, read_config
 from itersynth.files.storage import write_json
-from itersynth.model import Config
 from itersynth.packing import Sample, shared_lengths
-from itersynth.weights import empty_model, read_config, write_weights
+from itersynth.weights import empty_model, write_weights
 
 # hidden, MLP, layers, query heads, tied. "test" is for trying the GPU benchmarks' logic on a CPU.
 SHAPES = {
     "0.6B": (1024, 3072, 28, 16, True),
     "1.7B": (2048, 6144, 28, 16, True),
     "8B": (4096, 12288, 36, 32, False),
+    "moe": (2048, 768, 4, 32, False),  # 4 of Qwen3-30B-A3B's 48 layers
     "test": (64, 128, 2, 8, False),
 }
 
@@ -132,7 +134,8 @@ def measure_machine() -> Machine:
 
 
 def sizes(config: Config) -> tuple[int, int, int]:
-    """Parameters in the layers and in the head, and numbers cached for each token."""
+    """Parameters that a token meets in the layers and the head, and numbers cached for it."""
+    config = replace(config, num_experts=config.num_experts_per_tok)
     layers = sum(parameter.numel() for parameter in empty_model(config, 1).layers.parameters())
     cached = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     return layers, config.vocab_size * config.hidden_size, cached
@@ -166,7 +169,8 @@ def floors(config: Config, waves: list[list[Row]], machine: Machine) -> dict[str
             sampler += max(flops / machine.matmul, read * width / machine.bandwidth)
             forward += flops
     update = 3 * forward / machine.matmul
-    return {"sampler": sampler, "update": update, "step": sampler + update}
+    lora_step = sampler + update * 2 / 3  # frozen matrices need no gradient
+    return {"sampler": sampler, "update": update, "step": sampler + update, "lora_step": lora_step}
 
 
 def random_qwen3(shape: str, folder: Path) -> Path:
@@ -183,10 +187,15 @@ def random_qwen3(shape: str, folder: Path) -> Path:
         "head_dim": 128,
     }
     raw |= {"vocab_size": 151936, "tie_word_embeddings": tied, "max_position_embeddings": 40960}
+    if shape == "moe":
+        raw.update(model_type="qwen3_moe", num_experts=128, num_experts_per_tok=8)
+        raw.update(moe_intermediate_size=mlp, norm_topk_prob=True, num_key_value_heads=4)
+        raw.update(vocab_size=49152)  # the whole head would outweigh so few layers
     write_json(folder / "config.json", raw)
     tokenizer = json.loads((TINY / "tokenizer.json").read_text())
     tokenizer["model"]["vocab"] |= {
-        f"spare{i}": i for i in range(len(tokenizer["model"]["vocab"]), 151669)
+        f"spare{i}": i
+        for i in range(len(tokenizer["model"]["vocab"]), min(151669, raw["vocab_size"]))
     }
     write_json(folder / "tokenizer.json", tokenizer)
     shutil.copy(TINY / "tokenizer_config.json", folder)

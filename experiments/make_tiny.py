@@ -17,10 +17,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from itersynth.chat import CHATML
 from itersynth.episode import Episode, Message, Question, Turn
 from itersynth.files.card import CARD
+from itersynth.files.config import read_config
 from itersynth.files.flags import flag, parse_flags, run_script
 from itersynth.files.storage import FORMAT, write_json, write_lines
 from itersynth.run.episodes import to_record
-from itersynth.weights import empty_model, read_config, write_weights
+from itersynth.weights import empty_model, write_weights
 from itersynth.world import ENDINGS, ONSETS, RELATIONS, TOWNS, names
 
 NAMES = [f" {name}" for name in islice(names(), len(ONSETS) * len(ENDINGS))]

@@ -52,25 +52,25 @@ class SpanAttention:
         self.buckets = list(buckets(spans))
         self.masks: dict[int, Tensor] = {}
 
-        # The rows of q and k that each bucket needs. In k.flatten(0, 1), head g of slot s is in
-        # row s · G + g. Slots [B, 1, K] and heads [G, 1] give rows in the order [B, G, K].
-        heads = np.arange(G)[:, None]
+        # The rows of q that each bucket needs, and the slot and head of its keys, as [B, G, K].
         queries = np.concatenate([bucket.queries.ravel() for bucket in self.buckets])
-        keys = np.concatenate([(b.slots[:, None] * G + heads).ravel() for b in self.buckets])
+        pairs = [np.broadcast_arrays(b.slots[:, None], np.arange(G)[:, None]) for b in self.buckets]
+        keys = np.concatenate([np.reshape(pair, (2, -1)) for pair in pairs], 1)
 
         # Padding repeats queries. This picks each one's first output, in the order of q.
         _, unpad = np.unique(queries, return_index=True)
 
         self.queries = torch.from_numpy(queries).to(device)
-        self.keys = torch.from_numpy(keys).to(device)
+        self.slots, self.heads = torch.from_numpy(keys).to(device)
         self.unpad = torch.from_numpy(unpad).to(device)
         self.query_counts = [bucket.queries.size for bucket in self.buckets]
         self.key_counts = [bucket.slots.size * G for bucket in self.buckets]
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys = self.heads * len(k) + self.slots
         qs = q.index_select(0, self.queries).split(self.query_counts)
-        ks = k.flatten(0, 1).index_select(0, self.keys).split(self.key_counts)
-        vs = v.flatten(0, 1).index_select(0, self.keys).split(self.key_counts)
+        ks = by_head(k).index_select(0, keys).split(self.key_counts)
+        vs = by_head(v).index_select(0, keys).split(self.key_counts)
         outputs = [self._attend(i, qs[i], ks[i], vs[i]) for i in range(len(qs))]
         return torch.cat(outputs).index_select(0, self.unpad)
 
@@ -89,6 +89,11 @@ class SpanAttention:
         return masked_attention(q, k, v, self.masks[i])
 
 
+def by_head(x: Tensor) -> Tensor:
+    """[S, G, D] → [G · S, D]: head g of slot s is row g · S + s. The cache lies so already."""
+    return x.transpose(0, 1).flatten(0, 1)
+
+
 def as_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(visible, 0.0, -torch.inf).to(dtype)
 
@@ -102,7 +107,9 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
 
     # Attention(q, k, v) = softmax(q kᵀ / √D + mask) v
     if fused_is_slow(q):
-        out = (rows / D**0.5 @ k.mT).add_(mask).softmax(-1) @ v
+        scores = rows / D**0.5 @ k.mT
+        scores.detach()[..., -mask.shape[-1] :] += mask  # a constant, and perhaps for the last keys
+        out = scores.softmax(-1) @ v
     else:
         out = F.scaled_dot_product_attention(rows, k, v, mask)
     return out.unflatten(2, (Q, -1)).transpose(1, 2).reshape(q.shape)
@@ -138,15 +145,14 @@ def tiled_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     Q, H, _ = q.shape
     _, G, K, _ = k.shape
     R = H // G
-    # Each tile's mask is a lower right corner of this one.
-    causal = torch.full((TILE, K), -torch.inf, dtype=q.dtype).triu(K - TILE + 1)
-    causal = causal.repeat_interleave(R, 0)
+    # A tile sees all the keys before it, so only its own need a mask.
+    causal = torch.full((TILE, TILE), -torch.inf, dtype=q.dtype).triu(1).repeat_interleave(R, 0)
 
     outputs = []
     seen = K - Q
     for tile in q.split(TILE):
         seen += len(tile)
-        inputs = tile, k[:, :, :seen], v[:, :, :seen], causal[-len(tile) * R :, -seen:]
+        inputs = tile, k[:, :, :seen], v[:, :, :seen], causal[: len(tile) * R, : len(tile)]
         if q.requires_grad and seen > KEPT_KEYS:
             outputs.append(checkpoint(masked_attention, *inputs, use_reentrant=False))
         else:

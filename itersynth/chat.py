@@ -8,6 +8,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from itersynth.episode import Message
+from itersynth.files.card import model_file
 from itersynth.files.errors import UserError
 from itersynth.files.storage import read_json
 from itersynth.parsing import split_thinking
@@ -22,7 +23,10 @@ NO_THOUGHT = "<think>\n\n</think>\n\n"
 
 class Chat:
     def __init__(self, folder: Path, thinking: bool = True) -> None:
-        spec = read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
+        spec = read_json(model_file(folder, "tokenizer.json")) | {
+            "truncation": None,
+            "padding": None,
+        }
         try:
             self.tokenizer = Tokenizer.from_str(json.dumps(spec))
             # Qwen3's <think> and <tool_call> are added tokens that are not flagged special. Only a
@@ -80,7 +84,7 @@ class Chat:
 
 
 def _template(folder: Path) -> str:
-    if (folder / "chat_template.jinja").exists():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
-    settings = folder / "tokenizer_config.json"
+    if (path := model_file(folder, "chat_template.jinja")).exists():
+        return path.read_text(encoding="utf-8")
+    settings = model_file(folder, "tokenizer_config.json")
     return str(read_json(settings).get("chat_template", "")) if settings.exists() else ""

@@ -135,7 +135,7 @@ def even_part(items: Sequence[T], i: int, parts: int) -> Sequence[T]:
 def local_device() -> "torch.device":
     import torch
 
-    from itersynth.cpu import keep_freed_memory
+    from itersynth.devices.cpu import keep_freed_memory
 
     if not torch.cuda.is_available():
         # With too old a driver, or a build for CPUs, torch would just go on without the GPU.

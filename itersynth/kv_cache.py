@@ -28,7 +28,7 @@ class KVCache:
         # One more block takes the writes of a CUDA graph's unused rows.
         self.spare_slot = math.ceil(tokens / BLOCK) * BLOCK
         self.memory = model.embedding.new_empty(_shape(model, self.spare_slot + BLOCK))
-        self.layers = [tuple(layer) for layer in self.memory]
+        self.layers = [tuple(layer) for layer in self.memory.transpose(2, 3)]  # each [slot, G, D]
         self.clear()
 
     def clear(self) -> None:
@@ -103,16 +103,17 @@ def _next_hash(lease: Lease, tokens: list[int]) -> int:
 
 
 def _shape(model: Model, slots: int) -> tuple[int, ...]:
-    """[layer, key or value, slot, G, D]"""
+    """[layer, key or value, G, slot, D]. Each head's keys lie together, as they are read."""
     config = model.config
-    return config.num_hidden_layers, 2, slots, config.num_key_value_heads, config.head_dim
+    return config.num_hidden_layers, 2, config.num_key_value_heads, slots, config.head_dim
 
 
-def affordable_tokens(model: Model, cap_gb: float) -> int:
+def affordable_tokens(model: Model, window: int, cap_gb: float) -> int:
     weight = model.embedding
     room = 2.0 * 2**30
     if weight.is_cuda:
         torch.cuda.empty_cache()
-        room = 0.8 * torch.cuda.mem_get_info(weight.device)[0]
+        longest_prefill = window * model.config.activations * weight.element_size()
+        room = 0.8 * (torch.cuda.mem_get_info(weight.device)[0] - longest_prefill)
     per_token = math.prod(_shape(model, 1)) * weight.element_size()
     return int(min(room, cap_gb * 2**30) // per_token)

@@ -1,4 +1,4 @@
-"""Qwen3, and SmolLM2, which is the same without the q/k norm.
+"""Qwen3. SmolLM2 is the same without the q/k norm, and Qwen2.5 has a bias in its place.
 
 One definition serves sampling and training. Tokens arrive as one flat sequence with no padding.
 The caller brings the two things that differ: how queries find their keys, and what to make of the
@@ -8,8 +8,8 @@ Shapes: T tokens, C hidden size, H query heads, G key/value heads, D head size.
 """
 
 import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -17,40 +17,41 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from itersynth.cpu import linear, packed
+from itersynth.devices.cpu import linear, packed
+from itersynth.files.config import Config, Yarn
+from itersynth.lora import Projection, is_adapter
+from itersynth.moe import mixture
 
 Result = TypeVar("Result")
 # (layer, q [T, H, D], k [T, G, D], v [T, G, D]) → [T, H, D]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
-@dataclass(frozen=True)
-class Config:
-    """Named as in a checkpoint's config.json."""
-
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    rms_norm_eps: float
-    rope_theta: float
-    max_position_embeddings: int
-    tie_word_embeddings: bool
-    qk_norm: bool
-
-
 def rope_table(positions: Tensor, config: Config) -> tuple[Tensor, Tensor]:
     """cos and sin, each [T, 1, D]. In float32, the angles at position 30,000 are off by 0.002."""
     D = config.head_dim
-    two_j = torch.arange(0, D, 2, dtype=torch.float64, device=positions.device)
+    j = torch.arange(D // 2, dtype=torch.float64, device=positions.device)
     # angle_{p,j} = p · θ^(−2j/D)
-    angle = positions[:, None, None] * config.rope_theta ** (-two_j / D)
-    cos = angle.cos()
-    sin = angle.sin()
+    angle = positions[:, None, None] * config.rope_theta ** (-2 * j / D)
+    gain = 1.0
+    if config.yarn:
+        angle = angle * yarn_slowing(j, config.yarn, D, config.rope_theta)
+        gain = config.yarn.gain
+    cos = gain * angle.cos()
+    sin = gain * angle.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def yarn_slowing(j: Tensor, yarn: Yarn, D: int, theta: float) -> Tensor:
+    """YaRN stretches the window: fast pairs keep their pace, and slow ones fall to 1 / factor."""
+
+    def pair_that_turns(times: float) -> float:
+        return D / 2 * math.log(yarn.window / (2 * math.pi * times), theta)
+
+    first = max(math.floor(pair_that_turns(yarn.fast)), 0)
+    last = min(math.ceil(pair_that_turns(yarn.slow)), D - 1)
+    ramp = ((j - first) / max(last - first, 1e-3)).clamp(0, 1)
+    return 1 - ramp + ramp / yarn.factor
 
 
 class Fast:
@@ -95,11 +96,6 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
 class Layer(nn.Module):
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
@@ -107,20 +103,24 @@ class Layer(nn.Module):
         H = config.num_attention_heads
         G = config.num_key_value_heads
         D = config.head_dim
+        E = config.num_experts
+        inner = config.intermediate_size
+        self.config = config
         self.index = index
         self.heads = [H, G, G]
         self.eps = config.rms_norm_eps
 
         # The parameters' names are a checkpoint's keys, so they must stay as they are.
         self.attention_norm = nn.RMSNorm(C, self.eps)
-        self.qkv = Linear(C, (H + 2 * G) * D, bias=False)
+        self.qkv = Projection(config, C, [H * D, G * D, G * D], bias=config.qkv_bias)
         self.q_gain = nn.Parameter(torch.ones(D)) if config.qk_norm else None
         self.k_gain = nn.Parameter(torch.ones(D)) if config.qk_norm else None
-        self.out = Linear(H * D, C, bias=False)
+        self.out = Projection(config, H * D, [C])
 
         self.mlp_norm = nn.RMSNorm(C, self.eps)
-        self.gate_up = Linear(C, 2 * config.intermediate_size, bias=False)
-        self.down = Linear(config.intermediate_size, C, bias=False)
+        self.router = nn.Linear(C, E, bias=False) if E else None
+        self.gate_up = Projection(config, C, [inner, inner], E)
+        self.down = Projection(config, inner, [C], E)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         qkv = self.qkv(self.attention_norm(x))
@@ -130,8 +130,13 @@ class Layer(nn.Module):
         attended = attend(self.index, q, k, v)
         x = x + self.out(attended.flatten(1))
 
-        hidden = swiglu(self.gate_up(self.mlp_norm(x)))
-        return x + self.down(hidden)
+        normed = self.mlp_norm(x)
+        if self.router:
+            return x + mixture(normed, self.router(normed), self.mlp, self.config)
+        return x + self.mlp(normed)
+
+    def mlp(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        return self.down(swiglu(self.gate_up(x, ends)), ends)
 
 
 class Model(nn.Module):
@@ -145,6 +150,9 @@ class Model(nn.Module):
         # A tied head is no second parameter, so sharding can't untie it.
         tied = config.tie_word_embeddings
         self.head = None if tied else nn.Parameter(torch.empty_like(self.embedding))
+
+        for name, parameter in self.named_parameters():  # under LoRA, only the adapters learn
+            parameter.requires_grad = is_adapter(name) or not config.lora_rank
 
     def forward(
         self,
@@ -167,10 +175,13 @@ class Model(nn.Module):
                 x = layer(x, cos, sin, attend)
         return readout(x, self.logits)
 
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.named_parameters() if p.requires_grad}
+
     def pack(self) -> None:
         """Lay the matrices out for a CPU's fastest products. The model can then only be run."""
         for module in self.modules():
-            if isinstance(module, Linear):
+            if isinstance(module, Projection):
                 module.weight = packed(module.weight)
         head = packed(self.embedding if self.head is None else self.head)
         if head.is_mkldnn:  # a tied one is now a copy

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from itersynth.attention import Span, SpanAttention
-from itersynth.cpu import DecodeAttention
+from itersynth.devices.cpu import DecodeAttention
 from itersynth.kv_cache import KVCache, Lease, affordable_tokens
+from itersynth.lora import is_adapter
 from itersynth.model import Attend, Fast, Model
 from itersynth.policy import Sampling
 
@@ -73,23 +74,25 @@ class Sampler:
         self.draw = partial(draw, sampling=sampling)
 
         # One whole window always fits, so the oldest request can always finish.
-        tokens = min(affordable_tokens(model, cache_gb), MAX_ROWS * window)
+        tokens = min(affordable_tokens(model, window, cache_gb), MAX_ROWS * window)
         self.cache = KVCache(model, max(window, tokens))
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.graphs = None
 
         if Fast.on(model.embedding.device):
-            from itersynth.gpu_decode import DecodeGraphs
+            from itersynth.devices.gpu_decode import DecodeGraphs
 
             self.graphs = DecodeGraphs(model, self.cache, self.draw, window)
-        elif model.embedding.is_cpu:
+        elif model.embedding.is_cpu and not model.config.lora_rank:  # that would copy LoRA's base
             model.pack()
 
     @property
     def size(self) -> int:
-        """The bytes that it holds."""
-        return sum(p.nbytes for p in self.model.parameters()) + self.cache.memory.nbytes
+        """The bytes that it holds. Under LoRA, the base is the trainer's."""
+        weights = self.model.named_parameters()
+        own = [p for name, p in weights if is_adapter(name) or not self.model.config.lora_rank]
+        return sum(p.nbytes for p in own) + self.cache.memory.nbytes
 
     def restart(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Take new weights in the same memory, which the graphs know by its address."""
@@ -203,7 +206,7 @@ class Sampler:
         if n == 0:
             return SpanAttention(spans, G, memory.device)
 
-        decode = DecodeAttention(spans[:n], H, G, memory.dtype)
+        decode = DecodeAttention(spans[:n], H, memory)
         if n == len(spans):
             return decode
 

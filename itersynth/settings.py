@@ -17,6 +17,7 @@ from itersynth.advantages import ALGORITHMS
 from itersynth.agents import AGENTS
 from itersynth.files.card import (
     SAMPLING,
+    adapter_rank,
     card_of,
     checkpoint_behind,
     is_checkpoint,
@@ -33,6 +34,7 @@ from itersynth.run.first_release import RETIRED, has_constant_rate
 Piece = Any  # a stock one's name or, from Python, one of your own: see docs/library.md
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "itersynth")
+LORA_RATE = 10  # times the learning rate of full tuning, which is what others find best
 EVAL_RESAMPLES = 2  # times that evaluation draws a malformed action again
 # Where the benchmarks' answers are published.
 BLOCKED = (
@@ -44,7 +46,7 @@ FIRST_FLAGS = {
     "the model": "model api_model agent max_rounds max_new_tokens max_context",
     "questions and search": "question data eval_data limit corpus search search_url",
     "the judge": "judge judge_api_model",
-    "the run": "out seed algorithm steps epochs batch_size group_size lr dry_run",
+    "the run": "out seed algorithm steps epochs batch_size group_size lr lora_rank dry_run",
 }
 
 
@@ -186,6 +188,9 @@ class CollectFlags(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainFlags(ModelFlags):
+    lora_rank: int = flag(
+        0, "train only LoRA adapters, at 10 times the default --lr; 0 is all weights"
+    )
     optimizer: str = flag("adamw", "muon is for random weights", choices=("adamw", "muon"))
     weight_decay: float = flag(0.1, "weight decay of the matrices; norms have none")
     max_grad_norm: float = flag(1.0, "gradients are clipped to this norm", low=1e-9)
@@ -224,6 +229,15 @@ def resolve(kind: type[S], given: dict[str, Any], script: str) -> S:
         card.pop("decay_steps", None)
 
     values = defaults | card | given
+    if issubclass(kind, TrainFlags):
+        own_rank = adapter_rank(model)
+        rank = values.setdefault("lora_rank", own_rank)
+        if own_rank and rank != own_rank:
+            raise UserError(f"{model} is an adapter of rank {own_rank}; give no other --lora-rank")
+        # The default rate is for full tuning, and so is a card's.
+        full_rate = values.get("lr", getattr(kind, "lr", 0))
+        if rank and full_rate and "lr" not in given:
+            values["lr"] = round(LORA_RATE * full_rate, 12)
 
     if algorithm := values.get("algorithm"):  # α's default is in the algorithm's row
         row = ALGORITHMS[algorithm] if isinstance(algorithm, str) else algorithm

@@ -3,17 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from itersynth.attention import SpanAttention
 from itersynth.chat import Chat
 from itersynth.distributed import Ranks, compute_dtype, free_memory, local_device, tensor_mesh
 from itersynth.files.card import locate
+from itersynth.files.config import read_config
 from itersynth.files.errors import UserError
 from itersynth.losses import grpo_loss, gspo_loss, kl_penalty, sft_loss, token_logprobs
 from itersynth.model import Model
@@ -21,7 +23,7 @@ from itersynth.packing import Batch, Budget, Sample, split_micro_batches
 from itersynth.run.estimate import needs_of
 from itersynth.run.fast_path import check_fast_path
 from itersynth.settings import TrainFlags
-from itersynth.weights import empty_model, frozen_model, read_config, read_weights
+from itersynth.weights import empty_model, frozen_model, read_weights
 
 
 def batch_logprobs(
@@ -55,7 +57,7 @@ class Trainer:
         self.dtype = compute_dtype(settings.dtype)
 
         self.source = locate(settings.model)
-        self.config = read_config(self.source)
+        self.config = read_config(self.source, settings.lora_rank)
         self.chat = Chat(self.source, settings.thinking)
 
         check_fast_path(self.config, self.dtype, self.device, settings.fast_path)
@@ -66,8 +68,12 @@ class Trainer:
         self.spare_memory = needs.spare(tokens)
 
         # In bfloat16, an update of 1e-6 would be rounded away.
-        self.model = self._load(torch.float32)
-        self.reference = self._load(self.dtype).requires_grad_(False) if kl else None
+        self.model = self._load(torch.float32, settings.seed)
+        self.reference = None
+        if kl and self.config.lora_rank:  # it shares the base, and keeps the adapters as they start
+            self.reference = self.snapshot()
+        elif kl:
+            self.reference = self._load(self.dtype, settings.seed).requires_grad_(False)
         self.optimizers = _optimizers(self.model, settings.optimizer, settings.weight_decay)
 
     def update(self, steps: Sequence[Sequence[Sample]], lr: float) -> dict[str, float]:
@@ -167,29 +173,37 @@ class Trainer:
 
     def snapshot(self) -> Model:
         """The present policy, unsharded, to sample from."""
-        return frozen_model(self.config, self.chat.vocabulary, self.weights(self.dtype))
+        # LoRA's base is shared, and not copied.
+        base = {name: p for name, p in self.model.named_parameters() if not p.requires_grad}
+        weights = chain(base.items(), self.weights(self.dtype))
+        return frozen_model(self.config, self.chat.vocabulary, weights)
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Each whole parameter in turn. Every rank must take part."""
-        for name, parameter in self.model.named_parameters():
-            mine = cast(DTensor, parameter.detach().to(dtype))
+        """A whole copy of each parameter that is trained, in turn. Every rank must take part."""
+        for name, parameter in self.model.trained().items():
+            mine = cast(DTensor, parameter.detach().to(dtype, copy=True))
             yield name, mine.full_tensor()
 
     @torch.no_grad()
     def _frozen_logprobs(self, model: Any, batch: Batch) -> Tensor:
         logprobs, _ = batch_logprobs(model, batch, self.temperature)
-        model.reshard()  # FSDP keeps the embedding whole for a backward pass, and none will come
+        if isinstance(model, FSDPModule):
+            model.reshard()  # it keeps the embedding whole for a backward pass, and none will come
         return logprobs
 
-    def _load(self, stored_as: torch.dtype) -> Model:
+    def _load(self, stored_as: torch.dtype, seed: int) -> Model:
         """Shard the empty model first, then fill it: a rank only ever converts its own rows."""
         model = empty_model(self.config, self.chat.vocabulary).to(stored_as)
         shard(model, self.dtype)
         model.to_empty(device=self.device)
         with torch.no_grad():
-            for name, whole in read_weights(self.source, model):
-                mine = distribute_tensor(whole, tensor_mesh(), [Shard(0)], src_data_rank=None)
-                model.get_parameter(name).copy_(mine)
+            for name, tensor in read_weights(self.source, model, seed):
+                parameter = model.get_parameter(name)
+                if isinstance(parameter, DTensor):
+                    tensor = distribute_tensor(
+                        tensor, tensor_mesh(), [Shard(0)], src_data_rank=None
+                    )
+                parameter.copy_(tensor)
         return model
 
     def _metrics(self, totals: Counter[str]) -> dict[str, float]:
@@ -206,9 +220,14 @@ class Trainer:
 
 def shard(model: Model, dtype: torch.dtype) -> None:
     """Each rank keeps some rows of every parameter. A layer is gathered, in `dtype`, as it runs."""
+    # LoRA's base stays whole on every rank, in `dtype`, since the sampler needs it so.
+    base = {p for p in model.parameters() if not p.requires_grad}
+    for parameter in base:
+        parameter.data = parameter.data.to(dtype)
+
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     for module in [*model.layers, model]:
-        sharded = fully_shard(module, mesh=tensor_mesh(), mp_policy=precision)
+        sharded = fully_shard(module, mesh=tensor_mesh(), mp_policy=precision, ignored_params=base)
         # Gradients are summed over ranks, on every back end. The loss is already divided.
         if tensor_mesh().size() > 1:  # one rank would really divide, in a copy
             sharded.set_gradient_divide_factor(1.0)
@@ -216,14 +235,14 @@ def shard(model: Model, dtype: torch.dtype) -> None:
 
 
 def _optimizers(model: Model, kind: str, decay: float) -> list[torch.optim.Optimizer]:
-    """AdamW. If `kind` is muon, the layers' matrices go to Muon instead."""
+    """AdamW. If `kind` is muon, the layers' matrices go to Muon, but for stacked experts."""
     gains = []
     for_adam = []
     for_muon = []
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.trained().items():
         if parameter.ndim == 1:
             gains.append(parameter)
-        elif kind == "muon" and name.startswith("layers."):
+        elif kind == "muon" and name.startswith("layers.") and parameter.ndim == 2:
             for_muon.append(parameter)
         else:
             for_adam.append(parameter)
@@ -237,7 +256,7 @@ def _optimizers(model: Model, kind: str, decay: float) -> list[torch.optim.Optim
 
     # An empty step allocates their state now. So a checkpoint can load into it, and the KV cache
     # is sized beside it.
-    for parameter in model.parameters():
+    for parameter in model.trained().values():
         parameter.grad = torch.zeros_like(parameter)
 
     for optimizer in optimizers:

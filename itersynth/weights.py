@@ -1,6 +1,5 @@
-"""Checkpoints in Hugging Face's layout, read and written a tensor at a time."""
+"""Checkpoints in Hugging Face's layout, and adapters in PEFT's, a tensor at a time."""
 
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,19 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from itersynth.files.card import ADAPTER, ADAPTER_WEIGHTS, base_of
+from itersynth.files.config import Config, read_config
 from itersynth.files.errors import UserError
 from itersynth.files.storage import atomic, read_json, write_json
-from itersynth.model import Config, Model
+from itersynth.lora import is_adapter, untrained
+from itersynth.model import Model
+
+Weights = Iterable[tuple[str, Tensor]]
 
 INDEX = "model.safetensors.index.json"
-SHARD_BYTES = 2**32
-TOKENIZER_FILES = """tokenizer.json tokenizer_config.json special_tokens_map.json
-    chat_template.jinja generation_config.json""".split()
+SHARD_BYTES = 2**30
 
-# Our parameter → the stored tensors that are stacked to make it. One wide product beats three
-# narrow ones.
+# Our parameter → the stored tensors that are stacked to make it.
 STORED_AS = {
     "embedding": ["model.embed_tokens"],
     "norm": ["model.norm"],
@@ -31,46 +32,35 @@ STORED_AS = {
     "k_gain": ["self_attn.k_norm"],
     "out": ["self_attn.o_proj"],
     "mlp_norm": ["post_attention_layernorm"],
+    "router": ["mlp.gate"],
     "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
     "down": ["mlp.down_proj"],
 }
 
 
-UNSUPPORTED = "attention_bias mlp_bias use_sliding_window quantization_config rope_interleaved"
+def stored_parts(name: str, tensor: Tensor, config: Config) -> dict[str, Tensor]:
+    """The tensors that a parameter is stored as, each a view of it."""
+    if name.rpartition(".")[2] in STORED_AS:
+        name += ".weight"
+    *layer, part, kind = name.split(".")
+    prefix = "model.{}.{}.".format(*layer) if layer else ""
+    if is_adapter(name):
+        prefix = "base_model.model." + prefix
+        kind += ".weight"
+    names = [f"{prefix}{stored}.{kind}" for stored in STORED_AS[part]]
 
+    if tensor.ndim == 3:  # each expert's matrices are stored by themselves
+        return {
+            stored.replace(".mlp.", f".mlp.experts.{i}."): view
+            for i, expert in enumerate(tensor)
+            for stored, view in zip(names, expert.chunk(len(names)), strict=True)
+        }
 
-def stored_names(name: str) -> list[str]:
-    layer, _, part = name.removesuffix(".weight").rpartition(".")
-    prefix = f"model.{layer}." if layer else ""
-    return [f"{prefix}{stored}.weight" for stored in STORED_AS[part]]
-
-
-def read_config(folder: Path) -> Config:
-    path = folder / "config.json"
-    raw = read_json(path)
-    if (family := raw.get("model_type")) not in ("qwen3", "llama"):
-        raise UserError(f"{path}: {family} is not supported, only dense Qwen3 and SmolLM2")
-
-    # As transformers 4 spells it, or as 5 does.
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        raise UserError(f"{path}: RoPE type {kind} is not supported")
-    raw |= rope
-
-    for name in filter(raw.get, UNSUPPORTED.split()):
-        raise UserError(f"{path}: {name} is not supported")
-    if raw.get("hidden_act", "silu") != "silu":
-        raise UserError(f"{path}: activation {raw['hidden_act']} is not supported")
-
-    try:
-        heads = raw["num_attention_heads"]
-        raw.setdefault("num_key_value_heads", heads)
-        raw.setdefault("tie_word_embeddings", False)
-        raw["head_dim"] = raw.get("head_dim") or raw["hidden_size"] // heads
-        raw["qk_norm"] = family == "qwen3"
-        return Config(**{name: raw[name] for name in Config.__annotations__})
-    except KeyError as error:
-        raise UserError(f"{path}: {error} is missing") from None
+    views = tensor.chunk(len(names))
+    if part == "qkv" and "lora_A" not in kind:
+        kv = config.num_key_value_heads * config.head_dim
+        views = tensor.split([len(tensor) - 2 * kv, kv, kv])
+    return dict(zip(names, views, strict=True))
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -85,45 +75,97 @@ def empty_model(config: Config, vocabulary: int) -> Model:
         return Model(config, vocabulary)
 
 
-def read_weights(folder: Path, model: Model) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter in turn, in its stored dtype: the whole model is never held."""
-    files: dict[str, Any] = {}
-    for path in weight_files(folder):
-        try:
-            file = safe_open(path, "pt")
-        except (SafetensorError, FileNotFoundError) as error:
-            raise UserError(f"{path} is missing or corrupt: {error}") from None
-        files |= dict.fromkeys(file.keys(), file)
+class Stored:
+    """The tensors in some files, which are taken out one by one."""
 
-    def read(stored: str) -> Tensor:
-        if stored not in files:
-            raise UserError(f"{folder}: the checkpoint has no {stored}")
-        tensor = files[stored].get_tensor(stored)
+    def __init__(self, folder: Path, paths: list[Path]) -> None:
+        self.folder = folder
+        self.left: dict[str, Any] = {}
+        for path in paths:
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, FileNotFoundError) as error:
+                raise UserError(f"{path} is missing or corrupt: {error}") from None
+            self.left |= dict.fromkeys(file.keys(), file)
+
+    def take(self, name: str, shape: torch.Size) -> Tensor:
+        if name not in self.left:
+            raise UserError(f"{self.folder}: the checkpoint has no {name}")
+        tensor = self.left.pop(name).get_tensor(name)
+        if tensor.shape != shape:
+            raise UserError(f"{self.folder}: the shape of {name} does not fit its config")
         if not tensor.sum(dtype=torch.float32).isfinite():
-            raise UserError(f"{folder}: {stored} is corrupt: it holds NaN or infinity")
+            raise UserError(f"{self.folder}: {name} is corrupt: it holds NaN or infinity")
         return tensor
 
+    def check_empty(self) -> None:
+        for name in sorted(self.left):
+            raise UserError(f"{self.folder}: we have no place for {name} in a model of its config")
+
+
+def read_weights(folder: Path, model: Model, seed: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter in turn, in its stored dtype: the whole model is never held."""
     if model.vocabulary > model.config.vocab_size:
         raise UserError(f"{folder}: the tokenizer has more entries than the model's vocab_size")
+    yield from read_adapter(folder, model, seed)
+    yield from read_base(base_of(folder, weights=True), model)
 
-    expected = {stored for name, _ in model.named_parameters() for stored in stored_names(name)}
-    for extra in sorted(files.keys() - expected):
-        if extra != "lm_head.weight":
-            raise UserError(f"{folder}: config.json has no place for {extra}")
+
+def read_base(folder: Path, model: Model) -> Iterator[tuple[str, Tensor]]:
+    stored = Stored(folder, weight_files(folder))
+    for name, parameter in list(model.named_parameters()):
+        if is_adapter(name):
+            continue
+        shape = parameter.shape
+
+        # transformers 5 can store a layer's experts stacked, just as we hold them.
+        layer, _, matrix = name.removesuffix(".weight").rpartition(".")
+        stacked = f"model.{layer}.mlp.experts.{matrix}_proj"
+        if stacked in stored.left:
+            whole = stored.take(stacked, shape)
+        else:
+            parts = stored_parts(name, torch.empty(shape, device="meta"), model.config)
+            whole = torch.cat([stored.take(key, part.shape) for key, part in parts.items()])
+
         # A tied head may be stored as well.
-        if not torch.equal(read(extra), read("model.embed_tokens.weight")):
-            raise UserError(f"{folder}: the head is its own; set tie_word_embeddings to false")
+        if name == "embedding" and model.head is None and "lm_head.weight" in stored.left:
+            if not torch.equal(stored.take("lm_head.weight", shape), whole):
+                raise UserError(f"{folder}: the head is its own; set tie_word_embeddings to false")
+        yield name, whole.view(shape)
+    stored.check_empty()
+
+
+def read_adapter(folder: Path, model: Model, seed: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """The folder's adapter. Where it has none for a projection, an untrained one."""
+    stored = Stored(folder, [folder / ADAPTER_WEIGHTS] * (folder / ADAPTER).exists())
+    adapted = {name.partition(".lora_")[0] for name in stored.left}
+    generator = torch.Generator().manual_seed(seed)
 
     for name, parameter in list(model.named_parameters()):
-        names = stored_names(name)
-        parts = list(map(read, names))
-        rows = sum(map(len, parts))
-        if any((rows, *part.shape[1:]) != parameter.shape for part in parts):
-            raise UserError(f"{folder}: the shape of {names[0]} does not fit config.json")
-        yield name, torch.cat(parts)
+        if is_adapter(name):
+            whole = untrained(name, parameter.shape, generator)
+            for key, part in stored_parts(name, whole, model.config).items():
+                if key.partition(".lora_")[0] in adapted:
+                    part.copy_(stored.take(key, part.shape))
+            yield name, whole
+    stored.check_empty()
 
 
-def frozen_model(config: Config, vocabulary: int, weights: Iterable[tuple[str, Tensor]]) -> Model:
+def read_merged(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """The float32 weights of a model that computes what this adapter and its base do."""
+    config = read_config(folder)
+    model = empty_model(config, 1)
+    adapter = dict(read_adapter(folder, model))
+    for name, weight in read_base(base_of(folder, weights=True), model):
+        module = name.removesuffix(".weight")
+        if f"{module}.lora_A" in adapter:
+            A = adapter[f"{module}.lora_A"]
+            B = adapter[f"{module}.lora_B"]
+            weight = weight + model.get_submodule(module).update(A, B)  # type: ignore[operator]
+        yield name, weight.float()
+
+
+def frozen_model(config: Config, vocabulary: int, weights: Weights) -> Model:
     """A whole model to sample from, made of these very tensors."""
     model = empty_model(config, vocabulary).requires_grad_(False)
     model.load_state_dict(dict(weights), assign=True)
@@ -137,52 +179,57 @@ def load_model(folder: Path, vocabulary: int, dtype: torch.dtype, device: torch.
     return frozen_model(config, vocabulary, moved)
 
 
-def write_weights(folder: Path, config: Config, weights: Iterable[tuple[str, Tensor]]) -> None:
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    with atomic(path) as scratch:
+        try:
+            save_file(tensors, scratch, metadata={"format": "pt"})
+            # Safetensors makes it private, whatever the umask.
+            scratch.chmod(path.parent.stat().st_mode & 0o666)
+        except SafetensorError as error:
+            raise UserError(f"could not write {path}: {error}") from None
+
+
+def _as_stored(name: str, tensor: Tensor, config: Config) -> dict[str, Tensor]:
+    parts = stored_parts(name, tensor, config)
+    return {stored: part.to("cpu", copy=True) for stored, part in parts.items()}
+
+
+def write_weights(folder: Path, config: Config, weights: Weights) -> None:
     """Write safetensors, holding one shard at a time."""
     shard: dict[str, Tensor] = {}
     weight_map: dict[str, str] = {}
 
-    def flush(name: str) -> None:
-        with atomic(folder / name) as scratch:
-            try:
-                save_file(shard, scratch, metadata={"format": "pt"})
-                # Safetensors makes it private, whatever the umask.
-                scratch.chmod(folder.stat().st_mode & 0o666)
-            except SafetensorError as error:
-                raise UserError(f"could not write {folder / name}: {error}") from None
+    def flush() -> None:
+        name = f"model-{len(set(weight_map.values())) + 1:05}.safetensors"
+        _save(shard, folder / name)
         weight_map.update(dict.fromkeys(shard, name))
         shard.clear()
 
-    q = config.num_attention_heads * config.head_dim
-    kv = config.num_key_value_heads * config.head_dim
     for name, tensor in weights:
         if sum(part.nbytes for part in shard.values()) >= SHARD_BYTES:
-            flush(f"model-{len(set(weight_map.values())) + 1:05}.safetensors")
-        names = stored_names(name)
-        parts = tensor.split([q, kv, kv]) if len(names) == 3 else tensor.chunk(len(names))
-        for stored, part in zip(names, parts, strict=True):
-            shard[stored] = part.to("cpu", copy=True)
+            flush()
+        shard |= _as_stored(name, tensor, config)
 
     if weight_map:
-        flush(f"model-{len(set(weight_map.values())) + 1:05}.safetensors")
+        flush()
         write_json(folder / INDEX, {"metadata": {}, "weight_map": weight_map})
     else:
-        flush("model.safetensors")
+        _save(shard, folder / "model.safetensors")
 
 
-def export(source: Path, folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """The checkpoint `source` with new float32 weights. bfloat16 would round small updates away."""
-    config = read_config(source)
-    write_weights(folder, config, weights)
-    # Both spellings, so that transformers 4 and 5 each find theirs.
-    rope = {"rope_type": "default", "rope_theta": config.rope_theta}
-    both = {
-        "rope_theta": config.rope_theta,
-        "rope_parameters": rope,
-        "dtype": "float32",
-        "torch_dtype": "float32",
+def write_adapter(folder: Path, config: Config, weights: Weights, base: str) -> None:
+    """What PEFT loads onto the model named `base`."""
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in weights:
+        tensors |= _as_stored(name, tensor, config)
+    _save(tensors, folder / ADAPTER_WEIGHTS)
+
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": config.lora_rank,
+        "lora_alpha": config.lora_scale * config.lora_rank,
+        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
     }
-    write_json(folder / "config.json", read_json(source / "config.json") | both)
-    for name in TOKENIZER_FILES:
-        if (source / name).exists():
-            shutil.copyfile(source / name, folder / name)
+    write_json(folder / ADAPTER, settings)

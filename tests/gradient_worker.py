@@ -2,12 +2,13 @@
 
 import random
 import sys
+from pathlib import Path
 
 import torch
 
 from itersynth.distributed import Ranks
 from itersynth.packing import Sample
-from itersynth.settings import TrainFlags
+from itersynth.settings import TrainFlags, resolve
 from itersynth.trainer import Trainer
 
 TEMPERATURE = 0.6
@@ -26,6 +27,8 @@ def samples(count, loss):
     """Responses of 3 and 300 tokens, shared beginnings, a twin, one inside another, and an
     advantage of 0.
     """
+    if count < 0:
+        return [Sample([5], [6, 7], 1.0, [-7.0, -7.0])]
     rng = random.Random(0)
     a, b = ([rng.randrange(450) for _ in range(400)] for _ in "ab")
     pairs = [
@@ -44,10 +47,18 @@ def samples(count, loss):
     ][:count]
 
 
+def cases(folder):
+    """All for the dense model. For the others, one that recomputes and one that leaves a rank idle
+    and most experts unused.
+    """
+    return CASES if "qwen3" in Path(folder).name else [CASES[1], ("grpo", 0, 4096, -1)]
+
+
 def gradients(folder, ranks):
     results = []
-    for loss, kl, budget, count in CASES:
-        settings = TrainFlags(model=folder, micro_batch_tokens=budget, dtype="float32")
+    for loss, kl, budget, count in cases(folder):
+        given = dict(model=folder, micro_batch_tokens=budget, dtype="float32")
+        settings = resolve(TrainFlags, given, "test")
         trainer = Trainer(settings, ranks, loss, TEMPERATURE, kl)
         if kl:
             with torch.no_grad():
@@ -55,12 +66,12 @@ def gradients(folder, ranks):
         batch = samples(count, loss)
         trainer.backward(batch, trainer.micro_batches(batch))
         results.append(
-            {name: p.grad.full_tensor().cpu() for name, p in trainer.model.named_parameters()}
+            {name: p.grad.full_tensor().cpu() for name, p in trainer.model.trained().items()}
         )
     return results
 
 
 if __name__ == "__main__":
     ranks = Ranks()
-    results = gradients(sys.argv[1], ranks)
-    ranks.on_rank_zero(lambda: torch.save(results, sys.argv[2]))
+    results = [gradients(folder, ranks) for folder in sys.argv[2:]]
+    ranks.on_rank_zero(lambda: torch.save(results, sys.argv[1]))

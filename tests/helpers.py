@@ -29,6 +29,7 @@ from itersynth.world import world_file
 
 ROOT = Path(__file__).parent.parent
 RUBRIC = read_rubric(RUBRICS / "planner.toml")
+USED = {"agent": "itersynth", "prompts": "brief", "thinking": False}
 SMALL_RUN = "--batch-size 2 --group-size 4 --eval-limit 4 --max-rounds 4".split()
 
 
@@ -82,10 +83,14 @@ def write(path, records):
     return path
 
 
-def random_checkpoint(folder, shard_size="1GB", **changes):
+MOE = dict(num_experts=16, num_experts_per_tok=3, moe_intermediate_size=24, norm_topk_prob=True)
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=128, rope_theta=1e6)
+
+
+def random_checkpoint(folder, shard_size="1GB", family="qwen3", stacked=False, **changes):
     """Its head size is not hidden / heads, and its head has spare rows, as in Qwen3."""
     import torch
-    import transformers
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = dict(
         hidden_size=40,
@@ -93,22 +98,43 @@ def random_checkpoint(folder, shard_size="1GB", **changes):
         num_hidden_layers=2,
         num_attention_heads=4,
         head_dim=16,
-    )
-    sizes |= dict(
         num_key_value_heads=2,
         vocab_size=520,
         max_position_embeddings=40960,
         tie_word_embeddings=True,
     )
+    sizes |= MOE if family == "qwen3_moe" else {}
     torch.manual_seed(0)
-    model = transformers.Qwen3ForCausalLM(
-        transformers.Qwen3Config(**sizes | changes, rope_theta=1e6)
-    )
-    for parameter in model.parameters():
-        parameter.data.normal_(float(parameter.ndim == 1), 0.15)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    config = AutoConfig.for_model(family, **sizes | changes, rope_theta=1e6)
+    model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(float("norm" in name), 0.15)
+    model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(TINY / name, folder)
+    return folder
+
+
+def random_adapter(base, folder, rank=8):
+    """One of ours, as if trained: its B is not zero."""
+    import torch
+
+    from itersynth.files.config import read_config
+    from itersynth.run.export import export_adapter
+    from itersynth.weights import empty_model
+
+    torch.manual_seed(0)
+    trained = empty_model(read_config(base, rank), 1).trained()
+    weights = [(name, 0.02 * torch.randn(p.shape)) for name, p in trained.items()]
+    export_adapter(base, folder, weights, USED | {"lora_rank": rank})
+    return folder
+
+
+def merge(adapter, folder):
+    from itersynth.run.export import export_model
+    from itersynth.weights import read_merged
+
+    export_model(adapter, folder, read_merged(adapter), USED)
     return folder
 
 

@@ -2,13 +2,15 @@
 
 import json
 import sys
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from itersynth import attention, losses, model
-from itersynth.model import Config, Model
+from itersynth.files.config import Config
+from itersynth.model import Model
 from itersynth.packing import Batch, Sample
 from itersynth.trainer import batch_logprobs, shard
 
@@ -23,6 +25,13 @@ SHAPES = {
 
 
 def qwen3(name):
+    """As 8B, or as 8B+16 with adapters of that rank."""
+    if "+" in name:
+        name, rank = name.split("+")
+        return replace(qwen3(name), lora_rank=int(rank), lora_scale=1.0)
+    if name == "30B-A3B":
+        dense = Config(151936, 2048, 768, 48, 32, 4, 128, 1e-6, 1e6, 40960, False, True)
+        return replace(dense, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True)
     hidden, mlp, layers, heads, tied = SHAPES[name]
     return Config(151936, hidden, mlp, layers, heads, 8, 128, 1e-6, 1e6, 40960, tied, True)
 
@@ -51,8 +60,8 @@ def memory(name, ranks, *passes):
     with FakeTensorMode(allow_non_fake_inputs=True):
         network = Model(qwen3(name), 151669)
         shard(network, torch.bfloat16)
-        optimizer = torch.optim.AdamW(network.parameters())
-        for parameter in network.parameters():
+        optimizer = torch.optim.AdamW(network.trained().values())
+        for parameter in network.trained().values():
             parameter.grad = torch.zeros_like(parameter)  # as after a step's first micro-batch
         optimizer.step()
         for tokens, recomputed in (map(int, one.split(":")) for one in passes):
@@ -69,7 +78,7 @@ def kernel(*architectures):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from itersynth import gpu_decode
+    from itersynth.devices import gpu_decode
 
     class Driver:
         def get_current_device(self):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from itersynth import cpu
 from itersynth.attention import Span, SpanAttention
-from itersynth.cpu import DecodeAttention
+from itersynth.devices import cpu
+from itersynth.devices.cpu import DecodeAttention
 
 H, G, D, SLOTS = 6, 2, 16, 2000
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.02}
@@ -56,7 +56,7 @@ def test_decoding_reads_only_its_own_slots(dtype):
     spans, (q, k, v) = example([(n, 1) for n in (1, 700, 3, 50, 55, 640)], dtype)
     unwritten = np.setdiff1d(range(SLOTS), np.concatenate([span.slots for span in spans]))
     k[unwritten] = v[unwritten] = torch.nan
-    ours = DecodeAttention(spans, H, G, dtype)(0, q, k, v)
+    ours = DecodeAttention(spans, H, k.transpose(0, 1))(0, q, k, v)
     assert all(close(*row, dtype) for row in zip(ours, by_definition(spans, q, k, v), strict=True))
 
 

@@ -17,7 +17,7 @@ from itersynth.policy import Sampling
 from itersynth.sampler import Request, Sampler
 from itersynth.weights import load_model
 
-gpu_decode = pytest.importorskip("itersynth.gpu_decode", reason="needs Triton")
+gpu_decode = pytest.importorskip("itersynth.devices.gpu_decode", reason="needs Triton")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE = local_device()
 pytestmark = pytest.mark.skipif(

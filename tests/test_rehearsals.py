@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from itersynth import model, sampler
 from itersynth.distributed import Ranks, local_device
 from itersynth.files.card import TINY
+from itersynth.files.config import read_config
 from itersynth.files.errors import UserError
 from itersynth.files.storage import read_json, write_json
 from itersynth.kv_cache import KVCache
@@ -30,7 +32,7 @@ from itersynth.run.estimate import GIB, Needs
 from itersynth.run.fast_path import check_fast_path
 from itersynth.settings import TrainFlags
 from itersynth.trainer import Trainer
-from itersynth.weights import empty_model, read_config
+from itersynth.weights import empty_model
 
 
 def rehearse(*arguments):
@@ -48,6 +50,21 @@ def test_8b_fits_one_rank_of_eight_and_the_estimate_is_within_15_percent():
     peaks = rehearse("memory", "8B", 8, *(f"{tokens}:{layers}" for tokens, layers in passes))
     assert [needs.one_pass(*one) for one in passes] == pytest.approx(peaks, rel=0.15)
     assert max(peaks) < 0.9 * 79 * GIB
+
+
+@pytest.mark.parametrize(
+    ("name", "cards", "gib"), [("4B", 1, 22), ("8B", 1, 39), ("30B-A3B", 4, 79)]
+)
+def test_where_lora_fits(name, cards, gib):
+    assert Needs(qwen3(f"{name}+8"), cards, gib * GIB, "cuda", 2, 32768, True, True).fits(0, True)
+    assert not Needs(qwen3(name), cards, gib * GIB, "cuda", 2, 32768, True, True).fits(0, True)
+
+
+def test_the_estimate_knows_lora_and_experts():
+    needs = Needs(qwen3("30B-A3B+8"), 8, 79 * GIB, "cuda", 2, 32768, False, True)
+    (peak,) = rehearse("memory", "30B-A3B+8", 8, "2048:0")
+    base = 2 * (needs.parameters - needs.trained)  # which would hide any error in the rest
+    assert needs.one_pass(2048, 0) - base == pytest.approx(peak - base, rel=0.15)
 
 
 def test_the_kernel_compiles_for_ampere_and_hopper():
@@ -75,9 +92,10 @@ class Watch(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("planted", [None, "item", "nonzero", "cpu"])
+@pytest.mark.parametrize("changes", [{}, dict(num_experts=8, num_experts_per_tok=2, lora_rank=8)])
 @pytest.mark.parametrize("sampling", [Sampling(0), Sampling(), Sampling(0.6, 20, 0.95)])
 @torch.inference_mode()
-def test_a_decode_step_never_waits_for_the_host(monkeypatch, sampling, planted):
+def test_a_decode_step_never_waits_for_the_host(monkeypatch, sampling, changes, planted):
     def draw(logits, uniform):
         if planted:
             getattr(logits[0, 0], planted)()
@@ -88,7 +106,7 @@ def test_a_decode_step_never_waits_for_the_host(monkeypatch, sampling, planted):
             return lambda *arguments: None
 
     monkeypatch.setattr(gpu_decode, "_attend_part", NoKernel())
-    network = empty_model(read_config(TINY), 400)
+    network = empty_model(replace(read_config(TINY), **changes), 400).bfloat16()
     graphs = gpu_decode.DecodeGraphs(network, KVCache(network, 1024), draw, 1024)
     graphs._capture(16)
     with pytest.raises(InterruptedError) if planted else Watch() as watch, Watch():
@@ -173,7 +191,9 @@ def test_a_dry_run_needs_only_the_config(config_only, tmp_path, capsys, name):
 
 
 def test_what_cannot_fit_is_refused_with_what_would(config_only):
-    with pytest.raises(UserError, match=r"does not fit. What would: 4 cards \(--nproc-per-node\)"):
+    with pytest.raises(
+        UserError, match=r"does not fit. What would: --lora-rank 8; or 4 cards \(--nproc-per-node\)"
+    ):
         script("train_rdpo", *config_only, "--dry-run", "--card-gb", 80)
 
 

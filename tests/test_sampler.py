@@ -2,9 +2,9 @@ import random
 
 import pytest
 import torch
-from helpers import plain_logits
+from helpers import YARN, plain_logits, random_adapter, random_checkpoint
 
-from itersynth import cpu
+from itersynth.devices import cpu
 from itersynth.policy import Sampling
 from itersynth.sampler import Request, Sampler, draw
 from itersynth.weights import load_model
@@ -52,6 +52,16 @@ def test_cached_ragged_decoding_equals_the_plain_forward_pass(model, sampling):
     requests = sampled(model, ragged_requests(), sampling)
     assert_matches_plain_forward(model, requests, sampling.temperature)
     assert max(token for request in requests for token in request.response) < VOCABULARY
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_so_does_decoding_with_experts_biases_yarn_and_adapters(tmp_path, family):
+    base = random_checkpoint(tmp_path / "base", family=family, rope_parameters=YARN)
+    for folder in (base, random_adapter(base, tmp_path / "adapter")):
+        model, plain = (
+            load_model(folder, VOCABULARY, torch.float32, torch.device("cpu")) for _ in "ab"
+        )
+        assert_matches_plain_forward(plain, sampled(model, ragged_requests()))
 
 
 def test_packed_matrices_decode_like_plain_ones(model, checkpoint, monkeypatch):

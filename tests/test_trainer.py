@@ -1,7 +1,7 @@
 import pytest
 import torch
-from gradient_worker import CASES, TEMPERATURE, gradients, samples
-from helpers import plain_logits, torchrun, write
+from gradient_worker import TEMPERATURE, cases, gradients, samples
+from helpers import YARN, merge, plain_logits, random_adapter, random_checkpoint, torchrun, write
 from transformers import AutoModelForCausalLM
 
 from itersynth.chat import Chat
@@ -14,7 +14,7 @@ from itersynth.run.checkpoint import Checkpoints
 from itersynth.sampler import Request, Sampler
 from itersynth.settings import TrainFlags
 from itersynth.trainer import Trainer
-from itersynth.weights import load_model, stored_names
+from itersynth.weights import empty_model, load_model, stored_parts
 
 
 def naive_gradients(folder, loss, kl, count):
@@ -47,24 +47,72 @@ def naive_gradients(folder, loss, kl, count):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
+def as_ours(theirs, name, config):
+    """The gradient of one of our weights, from those of transformers'."""
+    weight = empty_model(config, 1).get_parameter(name)
+    if weight.ndim == 3:
+        _, layer, part, _ = name.split(".")
+        return theirs[f"model.layers.{layer}.mlp.experts.{part}_proj"]
+    return torch.cat([theirs[stored] for stored in stored_parts(name, weight, config)])
+
+
+def expected_gradient(theirs, name, model):
+    """With W′ = W + s · B A, the chain rule gives ∂B = s · ∂W′ Aᵀ and ∂A = s · Bᵀ ∂W′."""
+    if ".lora_" not in name:
+        return as_ours(theirs, name, model.config)
+    path = name.rpartition(".")[0]
+    module = model.get_submodule(path)
+    dWs = as_ours(theirs, f"{path}.weight", model.config).split(module.outputs, -2)
+    As, Bs = module.lora_A.chunk(len(dWs), -2), module.lora_B.split(module.outputs, -2)
+    parts = zip(dWs, As, Bs, strict=True)
+    return 4 * torch.cat([dW @ A.mT if "_B" in name else B.mT @ dW for dW, A, B in parts], -2)
+
+
+@pytest.fixture(scope="module")
+def models(checkpoint, tmp_path_factory):
+    """Each folder that we train, and the one that transformers does."""
+    root = tmp_path_factory.mktemp("models")
+    bases = [
+        random_checkpoint(root / "biased", family="qwen2", rope_parameters=YARN),
+        random_checkpoint(root / "moe", family="qwen3_moe"),
+    ]
+    adapters = [random_adapter(base, root / f"{base.name}-lora") for base in bases]
+    merged = {adapter: merge(adapter, root / f"{adapter.name}-merged") for adapter in adapters}
+    return {folder: folder for folder in [checkpoint, *bases]} | merged
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_raw_gradients_equal_a_naive_reference(checkpoint, tmp_path, ranks):
+def test_raw_gradients_equal_a_naive_reference(models, tmp_path, ranks):
+    folders = list(models)[: 1 if ranks == 3 else None]
     if ranks == 1:
-        results = gradients(str(checkpoint), Ranks())
+        results = [gradients(str(folder), Ranks()) for folder in folders]
     else:
-        torchrun(
-            ranks,
-            "tests/gradient_worker.py",
-            checkpoint,
-            tmp_path / "gradients.pt",
-            gpus=torch.cuda.device_count() >= ranks,
-        )
-        results = torch.load(tmp_path / "gradients.pt")
-    for (loss, kl, _, count), ours in zip(CASES, results, strict=True):
-        theirs = naive_gradients(checkpoint, loss, kl, count)
-        for name, gradient in ours.items():
-            expected = torch.cat([theirs[stored] for stored in stored_names(name)])
-            assert (gradient - expected).norm() < 1e-4 * expected.norm(), (loss, kl, count, name)
+        path = tmp_path / "gradients.pt"
+        gpus = torch.cuda.device_count() >= ranks
+        torchrun(ranks, "tests/gradient_worker.py", path, *folders, gpus=gpus)
+        results = torch.load(path)
+
+    for folder, result in zip(folders, results, strict=True):
+        model = load_model(folder, 1, torch.float32, torch.device("cpu"))
+        for (loss, kl, _, count), ours in zip(cases(folder), result, strict=True):
+            theirs = naive_gradients(models[folder], loss, kl, count)
+            for name, gradient in ours.items():
+                expected = expected_gradient(theirs, name, model)
+                case = folder.name, loss, kl, count, name
+                assert (gradient - expected).norm() < 1e-4 * expected.norm(), case
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_every_expert_and_the_router_take_each_step(models, optimizer):
+    (folder,) = (folder for folder in models if folder.name == "moe")
+    trainer = trainer_for(folder, optimizer=optimizer, weight_decay=0)
+    # Two tokens reach 6 of the 16 experts at most. The others go on by their momentum.
+    for count in (9, -1):
+        before = dict(trainer.weights(torch.float32))
+        trainer.update([samples(count, "grpo")], 1e-3)
+        for name, after in trainer.weights(torch.float32):
+            if "router" in name or after.ndim == 3:
+                assert (after != before[name]).flatten(1).any(1).all(), name
 
 
 def trainer_for(checkpoint, loss="grpo", **settings):
@@ -84,7 +132,7 @@ def test_bfloat16_gradients_are_near_the_naive_reference(checkpoint):
     trainer.backward(batch, trainer.micro_batches(batch))
     theirs = naive_gradients(checkpoint, "grpo", 0, 9)
     for name, parameter in trainer.model.named_parameters():
-        expected = torch.cat([theirs[stored] for stored in stored_names(name)])
+        expected = as_ours(theirs, name, trainer.config)
         assert (parameter.grad.full_tensor().cpu() - expected).norm() < 0.05 * expected.norm(), name
 
 

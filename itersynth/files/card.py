@@ -11,6 +11,8 @@ from itersynth.files.storage import check_format, digest, file_digest, read_json
 
 TINY = Path(__file__).parent.parent / "tiny"
 CARD = "itersynth.json"
+ADAPTER = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SAMPLING = ("temperature", "top_k", "top_p")
 # A card comes with a download. It may describe its model, but name no server, file, tool or judge.
 ALLOWED = """
@@ -37,22 +39,45 @@ def is_checkpoint(model: str) -> bool:
 def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    patterns = ["*.json", "*.jinja", *["model*.safetensors"] * weights]
+    patterns = ["*.json", "*.jinja", *["model*.safetensors", ADAPTER_WEIGHTS] * weights]
     return Path(snapshot_download(name, allow_patterns=patterns))
 
 
 def locate(model: str, weights: bool = True) -> Path:
     """The folder of `tiny`, a path, a run's checkpoint, or a hub name, which is downloaded once."""
     folder = _find(model, weights)
-    if (folder / "adapter_config.json").exists():
-        raise UserError(
-            f"{model} holds a LoRA adapter; merge it first, with PEFT's merge_and_unload"
-        )
     if (folder / "progress.json").exists() and not (folder / "config.json").exists():
         from itersynth.run.export import export_step  # this needs torch
 
         return export_step(folder)
     return folder
+
+
+def base_of(folder: Path, weights: bool = False) -> Path:
+    """The model that an adapter is for. Any other checkpoint is its own base."""
+    if not (folder / ADAPTER).exists() or any(folder.glob("model*.safetensors")):
+        return folder
+
+    try:
+        base = _find(str(read_json(folder / ADAPTER).get("base_model_name_or_path")), weights)
+    except UserError as error:
+        raise UserError(f"{folder / ADAPTER}: base_model_name_or_path is {error}") from None
+    if (base / ADAPTER).exists():
+        raise UserError(f"{folder} is an adapter for another adapter; merge {base} first")
+    return base
+
+
+def public_name(folder: Path) -> str:
+    """A download's name on the hub, which holds on any machine. Any other model's path."""
+    if folder.match("models--*/snapshots/*"):
+        return folder.parent.parent.name.removeprefix("models--").replace("--", "/")
+    return str(folder.resolve())
+
+
+def model_file(folder: Path, name: str) -> Path:
+    """An adapter may bring a tokenizer or a card of its own. What it lacks is its base's."""
+    own = (folder / name).exists() and name != "config.json"
+    return (folder if own else base_of(folder)) / name
 
 
 def _find(model: str, weights: bool) -> Path:
@@ -64,6 +89,11 @@ def _find(model: str, weights: bool) -> Path:
         return Path(model)
     if model.count("/") != 1 or model.startswith((".", "/")) or Path(model).parent.is_dir():
         raise UserError(f"{model}: no such checkpoint folder")
+
+    if weights:  # they may be 60 GB, so first refuse what we can't run
+        from itersynth.files.config import read_config
+
+        read_config(_find(model, weights=False))
 
     try:
         return _download(model, weights)
@@ -78,7 +108,7 @@ def read_card(folder: Path) -> dict[str, Any]:
 
     Other people's checkpoints have none.
     """
-    path = folder / CARD
+    path = model_file(folder, CARD)
     card = read_json(path) if path.exists() else {}
     check_format(card, path)
     for section in sorted(card.keys() - {"format"}):
@@ -105,13 +135,19 @@ def card_of(model: str) -> dict[str, Any]:
     return read_card(locate(model, weights=False)) if is_checkpoint(model) else {}
 
 
+def adapter_rank(model: str) -> Any:
+    """0 unless the model is a LoRA adapter."""
+    path = locate(model, weights=False) / ADAPTER
+    return read_json(path).get("r", 8) if path.exists() else 0
+
+
 def knows_world(model: str, api_model: str) -> bool:
     """The teacher, and any model whose tokens are the generated world's words, as tiny's are."""
     model = checkpoint_behind(model, api_model)
     if not is_checkpoint(model):
         return model == "teacher"
     folder = locate(model, weights=False)
-    return read_json(folder / "tokenizer.json") == read_json(TINY / "tokenizer.json")
+    return read_json(model_file(folder, "tokenizer.json")) == read_json(TINY / "tokenizer.json")
 
 
 def model_digest(model: str) -> str:
@@ -119,9 +155,11 @@ def model_digest(model: str) -> str:
     if not is_checkpoint(model):
         return model
     folder = locate(model)
-    parts = [file_digest(folder / "config.json")]
+    base = base_of(folder, weights=True)
+    parts = [file_digest(base / "config.json")]
+    parts += [file_digest(path) for path in folder.glob(ADAPTER_WEIGHTS)]
 
-    for path in sorted(folder.glob("model*.safetensors")):
+    for path in sorted(base.glob("model*.safetensors")):
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - 2**20))
             parts.append(file.read().hex())

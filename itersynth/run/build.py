@@ -17,6 +17,7 @@ from itersynth.chat import Chat
 from itersynth.distributed import Ranks, compute_dtype, local_device
 from itersynth.episode import Message, Turn
 from itersynth.files.card import checkpoint_behind, is_checkpoint, is_server, locate, model_digest
+from itersynth.files.config import read_config
 from itersynth.files.errors import UserError
 from itersynth.files.storage import digest, file_digest
 from itersynth.judge import Judge, RuleJudge
@@ -207,7 +208,7 @@ class Parts:
             key = _key(service, model)
             return RemotePolicy(self.services, service, model, name, key, sampling, thinking)
 
-        from itersynth.weights import load_model, read_config
+        from itersynth.weights import load_model
 
         folder = locate(model)
         config = read_config(folder)  # first, as an unknown architecture is the best complaint

@@ -7,7 +7,7 @@ rate, every seed and the place in the data follow from the step, but for any gro
 import shutil
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +25,11 @@ from itersynth.files.storage import (
     write_json,
     write_lines,
 )
-from itersynth.run.export import write_model
+from itersynth.run.export import export_adapter, export_model
 from itersynth.run.schedule import is_due
 from itersynth.run.shards import find_damage
 from itersynth.trainer import Trainer
+from itersynth.weights import Weights, read_merged
 
 SAVE_WITHIN = 20 * 60  # seconds; however slow the steps, a crash loses this much and one step
 
@@ -91,14 +92,14 @@ class Checkpoints:
         return newest
 
     def export(self) -> Path:
-        """Write the present weights to OUT/final."""
+        """Write the present weights to OUT/final and, under LoRA, to OUT/adapter."""
         self.ranks.on_all_ranks(self._export, self.trainer.weights(torch.float32))
         return self.out / "final"
 
     def _state(self) -> dict[str, Any]:
         """The live tensors, under names that don't depend on the number of ranks."""
         state = {}
-        for name, parameter in self.trainer.model.named_parameters():
+        for name, parameter in self.trainer.model.trained().items():
             state[name] = parameter.detach()
             for optimizer in self.trainer.optimizers:
                 for key, value in optimizer.state.get(parameter, {}).items():
@@ -144,16 +145,23 @@ class Checkpoints:
             if number.isdecimal() and int(number) > step:
                 path.unlink()
 
-    def _export(self, weights: Iterator[Any]) -> None:
-        scratch = self.out / ".final.partial"
+    def _export(self, weights: Weights) -> None:
         try:
-            if self.ranks.rank == 0:
-                _discard(scratch)
-                write_model(self.trainer.source, scratch, weights, self.out)
-                _discard(self.out / "final")
-                scratch.rename(self.out / "final")
+            if self.ranks.rank == 0 and self.trainer.config.lora_rank:
+                self._replace("adapter", export_adapter, weights)
+                self._replace("final", export_model, read_merged(self.out / "adapter"))
+            elif self.ranks.rank == 0:
+                self._replace("final", export_model, weights)
         finally:
             deque(weights, maxlen=0)  # every rank takes part in gathering each tensor
+
+    def _replace(self, name: str, export: Callable[..., None], weights: Weights) -> None:
+        scratch = self.out / f".{name}.partial"
+        _discard(scratch)
+        used = read_json(self.out / "settings.json")["settings"]
+        export(self.trainer.source, scratch, weights, used)
+        _discard(self.out / name)
+        scratch.rename(self.out / name)
 
 
 def _discard(folder: Path) -> None:

@@ -13,11 +13,12 @@ import torch
 
 from itersynth.distributed import Ranks, compute_dtype, local_device
 from itersynth.files.card import is_checkpoint, locate
+from itersynth.files.config import Config, read_config
 from itersynth.files.errors import UserError
 from itersynth.losses import CHUNK
-from itersynth.model import Config, Fast
+from itersynth.model import Fast
 from itersynth.packing import Budget
-from itersynth.weights import empty_model, read_config
+from itersynth.weights import empty_model
 
 GIB = 2**30
 USABLE = 0.9  # of a card; the rest goes to CUDA, NCCL and fragmentation
@@ -46,26 +47,29 @@ class Needs:
     def __post_init__(self) -> None:
         model = empty_model(self.config, 1)
         self.parameters = sum(p.numel() for p in model.parameters())
-        self.in_a_layer = sum(p.numel() for p in model.layers[0].parameters())
+        trained = {name: p.numel() for name, p in model.trained().items()}
+        self.trained = sum(trained.values())
+        self.in_a_layer = sum(trained[name] for name in trained if name.startswith("layers.0."))
         self.window = min(self.max_context, self.config.max_position_embeddings)
 
     def state(self) -> float:
-        """Its shard of the float32 weights, of Adam's two moments, and of any reference model."""
-        return (12 + self.width * self.reference) * self.parameters / self.ranks + self.helpers
+        """Its shard of the float32 weights and Adam's two moments, and what is never trained."""
+        base = self.width * (self.parameters - self.trained)
+        reference = self.width * self.reference * self.trained
+        if not base:  # without LoRA, the reference is sharded too
+            reference //= self.ranks
+        return 12 * self.trained / self.ranks + base + reference + self.helpers
 
     def activations(self) -> float:
         """What one layer keeps of one token, for the backward pass."""
-        c = self.config
-        heads = 4 * c.num_attention_heads + 4 * c.num_key_value_heads
-        numbers = 4 * c.hidden_size + heads * c.head_dim + 3 * c.intermediate_size
-        return self.width * numbers * (1 if self.fused else UNFUSED)
+        return self.width * self.config.activations * (1 if self.fused else UNFUSED)
 
     def one_pass(self, tokens: int, recomputed: int) -> float:
         """The peak of a forward and backward pass."""
         c = self.config
-        gradients = 4 * self.parameters / self.ranks
+        gradients = 4 * self.trained / self.ranks
         # FSDP holds the embedding and the head whole, with their gradients, and a few layers.
-        outer = self.parameters - c.num_hidden_layers * self.in_a_layer
+        outer = self.trained - c.num_hidden_layers * self.in_a_layer
         whole = self.width * (2 * outer + 4 * self.in_a_layer)
 
         kept = (c.num_hidden_layers - recomputed + 1) * self.activations()
@@ -80,11 +84,11 @@ class Needs:
         return max(self.one_pass(length, budget.recomputed(length)) for length in lengths)
 
     def rollout(self) -> float:
-        """With a whole copy of the weights, and the least KV cache: one full context."""
+        """With a whole copy of what is trained, and the least KV cache: one full context."""
         c = self.config
         cached = 2 * c.num_hidden_layers * c.num_key_value_heads * c.head_dim * self.width
         prefill = self.activations() + cached
-        return self.state() + self.width * self.parameters + self.window * prefill
+        return self.state() + self.width * self.trained + self.window * prefill
 
     def budget(self) -> int:
         """The most tokens that a pass can take without recomputing."""
@@ -123,7 +127,7 @@ def needs_of(settings: Any, ranks: Ranks, kl: float = 0) -> Needs:
             helpers += settings.kv_cache_gb * HELPER_CACHE * GIB * (kind == "cuda")
 
     return Needs(
-        read_config(locate(settings.model, weights=False)),
+        read_config(locate(settings.model, weights=False), settings.lora_rank),
         settings.cards or ranks.size,
         settings.card_gb * GIB or memory,
         kind,
@@ -143,10 +147,11 @@ def check_room(settings: Any, ranks: Ranks, kl: float = 0, rolls_out: bool = Fal
     if needs.device == "cuda" and not settings.card_gb:
         name = torch.cuda.get_device_name()
 
+    adapters = f", of which {needs.trained / 1e6:,.1f} are trained" * bool(needs.config.lora_rank)
     rollout = f"; rollout {_size(needs.rollout())}, and more KV cache where there is room"
     ranks.print(
         f"Device: {needs.ranks} × {name} of {needs.memory / GIB:.0f} GiB, "
-        f"for {needs.parameters / 1e6:,.1f} million parameters\n"
+        f"for {needs.parameters / 1e6:,.1f} million parameters{adapters}\n"
         f"Memory on each: update {_size(needs.update(tokens))}, "
         f"in passes of {tokens:,} tokens{rollout * rolls_out}"
     )
@@ -157,7 +162,7 @@ def check_room(settings: Any, ranks: Ranks, kl: float = 0, rolls_out: bool = Fal
         if not least.fits(settings.micro_batch_tokens, rolls_out):
             raise UserError(f"this does not fit. {ways}")
         ranks.print(f"warning: a turn of {needs.window:,} tokens does not fit. {ways}")
-    ranks.on_rank_zero(_check_disk, settings, needs.parameters)
+    ranks.on_rank_zero(_check_disk, settings, needs)
 
 
 def _size(count: float) -> str:
@@ -169,6 +174,7 @@ def _ways_out(needs: Needs, rolls_out: bool) -> str:
     choices = [
         {"the default --micro-batch-tokens": needs},
         {f"--max-context {n}": replace(needs, max_context=n) for n in contexts},
+        {"--lora-rank 8": replace(needs, config=replace(needs.config, lora_rank=8))},
         {f"{n} cards (--nproc-per-node)": replace(needs, ranks=n) for n in (2, 4, 8, 16, 32, 64)},
         {f"cards of {n} GiB": replace(needs, memory=n * GIB) for n in (24, 40, 48, 80, 140, 180)},
     ]
@@ -177,18 +183,18 @@ def _ways_out(needs: Needs, rolls_out: bool) -> str:
     return "; or ".join(ways[0] or sum(ways, [])) or "a smaller model"
 
 
-def _check_disk(settings: Any, parameters: int) -> None:
+def _check_disk(settings: Any, needs: Needs) -> None:
     out = Path(settings.out).absolute()
     # The oldest checkpoint is deleted only once the newest is whole.
     count = settings.keep_checkpoints + 1 if settings.save_every else 1
     count = min(count, settings.steps or count)
-    needed = (12 * count + 4) * parameters
+    needed = 12 * count * needs.trained + 4 * needs.parameters
 
     free = shutil.disk_usage(next(filter(Path.exists, [out, *out.parents]))).free
     free += sum(path.stat().st_size for path in out.glob("checkpoints/*/*.distcp"))
     print(
         f"Disk: {_size(needed)} at most, for the final model and {count} × "
-        f"{_size(12 * parameters)} of checkpoints; {_size(free)} are free"
+        f"{_size(12 * needs.trained)} of checkpoints; {_size(free)} are free"
     )
     # A dry run for other cards is likely for another disk too.
     if needed > free and not settings.card_gb:

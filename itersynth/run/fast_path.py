@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from itersynth.attention import Span, SpanAttention
-from itersynth.model import Config, Fast, Model
+from itersynth.files.config import Config
+from itersynth.model import Fast, Model
 from itersynth.policy import Sampling
 from itersynth.sampler import Request, Sampler
 
@@ -39,6 +40,8 @@ def check_fast_path(config: Config, dtype: torch.dtype, device: torch.device, wa
 def _stand_in(config: Config, dtype: torch.dtype, device: torch.device) -> Model:
     """A small random model with the real one's heads, so that it runs the very same kernel."""
     sizes = dict(vocab_size=512, hidden_size=128, intermediate_size=128, num_hidden_layers=2)
+    # Every expert is chosen, so that rounding can't change the choice.
+    config = replace(config, num_experts=config.num_experts_per_tok, lora_scale=0.1)
     model = Model(replace(config, **sizes), 512).requires_grad_(False)  # type: ignore[arg-type]
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():

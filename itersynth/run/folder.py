@@ -28,7 +28,7 @@ from itersynth.run.pieces import stored
 from itersynth.settings import ModelFlags
 
 RESULTS = """episodes.jsonl .episodes.sorting verdicts.jsonl summary.json selected.jsonl report.html
-    metrics.jsonl episodes held-out checkpoints final""".split()
+    metrics.jsonl episodes held-out checkpoints final adapter""".split()
 HOUSEKEEPING = "settings.json tensorboard .cost .lock .episodes.lock .*.partial".split()
 
 Record = dict[str, Any]  # a settings.json

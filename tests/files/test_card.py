@@ -84,13 +84,6 @@ def test_a_tied_checkpoint_with_a_head_of_its_own_is_refused(model, tmp_path):
         script("eval", "--model", model, "--out", tmp_path / "out")
 
 
-def test_an_adapter_is_refused_alone_and_beside_its_base(model, tmp_path):
-    for folder in (model, tmp_path / "alone"):
-        write_json(folder / "adapter_config.json", {"peft_type": "LORA"})
-        with pytest.raises(UserError, match="LoRA adapter; merge it"):
-            script("eval", "--model", folder)
-
-
 def test_an_export_stops_and_is_prompted_as_in_training(model, tmp_path):
     template = (
         "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind<|im_end|>\n{% endif %}"

@@ -1,6 +1,6 @@
 """What makes a CPU fast, with no compiler. A first reading can skip it.
 
-Shapes: B rows, K keys a row, H query heads, G key/value heads, D head size.
+Shapes: B rows, K keys a row, H query heads, G key/value heads, D head size, S slots.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from itersynth.attention import Span, as_mask, buckets
+from itersynth.attention import Span, as_mask, buckets, by_head
 
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
@@ -31,7 +31,7 @@ def keep_freed_memory() -> None:
 def packed(weight: Any) -> nn.Parameter:
     """A frozen matrix in oneDNN's own layout, into which it is otherwise copied at every use."""
     pays = weight.numel() >= WORTH_PACKING and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    if not pays or weight.is_mkldnn:
+    if not pays or weight.is_mkldnn or weight.ndim > 2:
         return weight
     return nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(weight, 16), requires_grad=False)
 
@@ -46,13 +46,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 class DecodeAttention:
     """SpanAttention for one query a span. It reads the values where they lie, with no copy."""
 
-    def __init__(self, spans: Sequence[Span], H: int, G: int, dtype: torch.dtype) -> None:
+    def __init__(self, spans: Sequence[Span], H: int, cache: Tensor) -> None:
+        *_, G, S, _ = cache.shape
         self.buckets = []
         for queries, slots, visible in buckets(spans):
-            # In k.view(-1, D), head g of slot s is in row s · G + g.
-            keys = torch.from_numpy(slots[:, None] * G + np.arange(G)[:, None]).int()  # [B, G, K]
+            # The rows of by_head(k) that each span and head reads.
+            keys = torch.from_numpy(np.arange(G)[:, None] * S + slots[:, None]).int()  # [B, G, K]
             values = keys.repeat_interleave(H // G, 1).flatten(0, 1)  # [B · H, K]
-            mask = as_mask(torch.from_numpy(visible), dtype).repeat_interleave(G, 0)
+            mask = as_mask(torch.from_numpy(visible), cache.dtype).repeat_interleave(G, 0)
             self.buckets.append((torch.from_numpy(queries[:, 0]), keys.flatten(), values, mask))
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -60,10 +61,10 @@ class DecodeAttention:
         out = torch.empty_like(q)
         for rows, keys, values, mask in self.buckets:
             my_q = q.index_select(0, rows).view(len(mask), -1, D)
-            my_k = k.view(-1, D).index_select(0, keys).view(len(mask), -1, D)
+            my_k = by_head(k).index_select(0, keys).view(len(mask), -1, D)
             scores = torch.baddbmm(mask, my_q, my_k.mT, alpha=D**-0.5)
             weights = scores.softmax(-1).view(values.shape)
             # A weighted sum of some rows of a table is just what embedding_bag computes.
-            sums = F.embedding_bag(values, v.view(-1, D), mode="sum", per_sample_weights=weights)
+            sums = F.embedding_bag(values, by_head(v), mode="sum", per_sample_weights=weights)
             out.index_copy_(0, rows, sums.view(-1, H, D))
         return out

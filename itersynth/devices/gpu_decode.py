@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from itersynth.attention import by_head
 from itersynth.kv_cache import BLOCK, KVCache, Lease
 from itersynth.model import Model, fused
 
@@ -24,8 +25,9 @@ PROGRAMS = 1024  # enough to keep every multiprocessor of a large card reading
 @triton.jit
 def _attend_part(
     q: tl.tensor,  # [B, G, R, D], where R query heads share a key head
-    keys: tl.tensor,  # [slots, G, D]
+    keys: tl.tensor,  # [G, slots, D]
     values: tl.tensor,
+    slots: tl.tensor,
     table: tl.tensor,  # [B, width]: the first slot of each of a row's blocks
     width: tl.tensor,
     positions: tl.tensor,  # [B]
@@ -61,7 +63,7 @@ def _attend_part(
     for start in range(part * share, end, TILE):
         n = start + tl.arange(0, TILE)
         slot = tl.load(table + row * width + n // PAGE, mask=n < end, other=0) + n % PAGE
-        at = (slot[:, None] * G + head) * D + d[None, :]
+        at = (head * slots + slot[:, None]) * D + d[None, :]
         there = (n < end)[:, None] & (d < D)[None, :]
         k = tl.load(keys + at, mask=there, other=0.0)
         v = tl.load(values + at, mask=there, other=0.0)
@@ -100,7 +102,8 @@ def decode_attention(
     log_sums = q.new_empty(B, G, parts, R, dtype=torch.float32)
     padded = [max(16, triton.next_power_of_2(size)) for size in (R, D)]
     tile = 128 // q.element_size()
-    arguments = q.contiguous(), keys, values, table, table.stride(0), positions, outputs, log_sums
+    cache = by_head(keys), by_head(values), len(keys)
+    arguments = q.contiguous(), *cache, table, table.stride(0), positions, outputs, log_sums
     _attend_part[G, B, parts](*arguments, G, R, D, *padded, BLOCK, tile)
     return _merge_parts(outputs, log_sums, q.dtype).view(B, H, D)
 

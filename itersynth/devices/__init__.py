@@ -1,0 +1,1 @@
+"""What makes each kind of device fast. The model computes the same without it."""
