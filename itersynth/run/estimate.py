@@ -26,7 +26,9 @@ USABLE = 0.9  # of a card; the rest goes to CUDA, NCCL and fragmentation
 HELPER_CACHE = 1 / 8  # of --kv-cache-gb
 # Tokens in a pass. We stop at 8,192, whose matrix products should already keep a card busy.
 GPU_BUDGETS = (8192, 6144, 4096, 2048, 1024, 512)
-CPU_BUDGET = 1024
+# A CPU gains little from longer passes, and its memory has other users.
+CPU_BUDGETS = (2048, 1024, 512, 256)
+CPU_ACTIVATIONS = 2 * GIB
 UNFUSED = 1.7  # times the activations, when each elementwise operation keeps its own
 
 
@@ -93,7 +95,8 @@ class Needs:
     def budget(self) -> int:
         """The most tokens that a pass can take without recomputing."""
         if self.device == "cpu":
-            return CPU_BUDGET
+            room = CPU_ACTIVATIONS / self.activations() / self.config.num_hidden_layers
+            return next((n for n in CPU_BUDGETS if n <= room), CPU_BUDGETS[-1])
         fitting = (n for n in GPU_BUDGETS if self.update(n) <= USABLE * self.memory)
         return next(fitting, GPU_BUDGETS[-1])
 
