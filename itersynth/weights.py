@@ -1,8 +1,8 @@
 """Checkpoints in Hugging Face's layout, and adapters in PEFT's, a tensor at a time."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -80,18 +80,18 @@ class Stored:
 
     def __init__(self, folder: Path, paths: list[Path]) -> None:
         self.folder = folder
-        self.left: dict[str, Any] = {}
+        self.left: dict[str, Path] = {}
+        self.open = functools.cache(lambda path: safe_open(path, "pt"))
         for path in paths:
             try:
-                file = safe_open(path, "pt")
+                self.left |= dict.fromkeys(self.open(path).keys(), path)
             except (SafetensorError, FileNotFoundError) as error:
                 raise UserError(f"{path} is missing or corrupt: {error}") from None
-            self.left |= dict.fromkeys(file.keys(), file)
 
     def take(self, name: str, shape: torch.Size) -> Tensor:
         if name not in self.left:
             raise UserError(f"{self.folder}: the checkpoint has no {name}")
-        tensor = self.left.pop(name).get_tensor(name)
+        tensor = self.open(self.left.pop(name)).get_tensor(name)
         if tensor.shape != shape:
             raise UserError(f"{self.folder}: the shape of {name} does not fit its config")
         if not tensor.sum(dtype=torch.float32).isfinite():
@@ -131,6 +131,7 @@ def read_base(folder: Path, model: Model) -> Iterator[tuple[str, Tensor]]:
         if name == "embedding" and model.head is None and "lm_head.weight" in stored.left:
             if not torch.equal(stored.take("lm_head.weight", shape), whole):
                 raise UserError(f"{folder}: the head is its own; set tie_word_embeddings to false")
+        stored.open.cache_clear()  # an open file keeps all that was read of it in memory
         yield name, whole.view(shape)
     stored.check_empty()
 
