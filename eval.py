@@ -2,33 +2,40 @@
 
     python eval.py --model runs/train_rdpo/final
     python eval.py --model Qwen/Qwen3-8B --data q.jsonl --corpus c.jsonl --out runs/mine
-    python eval.py --agent itersynth iterresearch react --out runs/agents
+    python eval.py --agent direct rag react iterresearch itersynth --out runs/agents
 
-Writes episodes.jsonl, summary.json and report.html. Several --agent or --data values each get a
-folder, and one table compares them. The same command carries on where it stopped.
+Writes episodes.jsonl, summary.json and report.html. Several --model, --data or --agent values each
+get a folder, and one table compares them. The same command carries on where it stopped.
 """
 
 import itertools
+import re
+from collections import ChainMap
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from itersynth.distributed import Ranks
+from itersynth.files.card import is_server
 from itersynth.files.errors import UserError
 from itersynth.files.flags import flag, parse_flags, run_script
 from itersynth.files.storage import write_text
 from itersynth.questions import load_questions
+from itersynth.run.build import Loaded
 from itersynth.run.collect import collect
+from itersynth.run.episodes import read_episodes
+from itersynth.run.metrics import paired_difference
 from itersynth.settings import EVAL_RESAMPLES, FIRST_FLAGS, CollectFlags, resolve
 
 HEADER = """\
 | Data | Agent | Questions | Accuracy | 95% interval | Rounds | Tokens | Peak context | Failed \
-| EM | F1 |
-|---|---|---|---|---|---|---|---|---|---|---|
+| EM | F1 | Model | Points from the first |
+|---|---|---|---|---|---|---|---|---|---|---|---|---|
 """
 ROW = """\
 | {} | {agent} | {questions} | {accuracy:.1%} | {interval[0]:.1%} to {interval[1]:.1%} \
-| {rounds:.1f} | {:,.0f} | {peak_context:,} | {endings[failed]} | {exact_match:.1%} | {f1:.1%} |
+| {rounds:.1f} | {:,.0f} | {peak_context:,} | {endings[failed]} | {exact_match:.1%} | {f1:.1%} \
+| {model} | {} |
 """
 
 
@@ -44,31 +51,59 @@ def run(given: dict[str, Any]) -> str:
 
 
 def compare(runs: list[EvalFlags]) -> None:
+    several_models = len({(s.model, s.api_model) for s in runs}) > 1
     names = [Path(s.data or "world").stem for s in runs]
-    folders = [f"{s.out}/{name}-{s.agent}" for s, name in zip(runs, names, strict=True)]
+    folders = []
+    for s, name in zip(runs, names, strict=True):
+        model = re.sub(r"[^\w.]+", "-", f" {s.api_model or s.model}").rstrip("-")[-100:]
+        folders.append(Path(s.out, f"{name}-{s.agent}{model * several_models}"))
     if len(set(folders)) < len(runs):
-        raise UserError("two --data files, or two agents, have the same name")
+        raise UserError("two --data files, two agents or two models have the same name")
 
     # A bad file stops us before anything is spent.
     questions = [load_questions(settings, "test") for settings in runs]
 
     table = HEADER
+    loaded: Loaded = {}
     for i, settings in enumerate(runs):
-        s = collect(replace(settings, out=folders[i]), questions[i])
-        table += ROW.format(names[i], s["prompt_tokens"] + s["response_tokens"], **s)
+        if i and settings.model != runs[i - 1].model:  # a model's runs follow each other
+            loaded.clear()
+        summary = collect(replace(settings, out=str(folders[i])), questions[i], loaded=loaded)
 
-    table += f"\nJudge: {s['judge']}. Search: {s['search']}. Tools: {', '.join(s['tools'])}.\n"
+        first = names.index(names[i])  # the first row on the same questions
+        pair = (read_episodes(folders[n] / "episodes.jsonl") for n in (first, i))
+        points = [100 * share for share in paired_difference(*pair)]
+        difference = "{:+.1f} ({:+.1f} to {:+.1f})".format(*points) if i != first else ""
+        tokens = summary["prompt_tokens"] + summary["response_tokens"]
+        table += ROW.format(names[i], tokens, difference, **summary)
+        if summary["tools"] or not i:
+            used = summary | {"tools": ", ".join(summary["tools"]) or "none"}
 
+    table += "\nJudge: {judge}. Search: {search}. Tools: {tools}.\n".format(**used)
     ranks = Ranks()
     ranks.print(table)
     ranks.on_rank_zero(write_text, Path(runs[0].out, "comparison.md"), table)
 
 
+def models(given: dict[str, Any]) -> list[dict[str, str]]:
+    """Each --model. Servers take the --api-model names in order, or one server takes them all."""
+    listed = [{"model": model} for model in given.get("model", [])] or [{}]
+    names = [{"api_model": name} for name in given.get("api_model", [])]
+    if len(listed) == 1:
+        return [listed[0] | name for name in names or [{}]]
+
+    servers = [one for one in listed if is_server(one["model"])]
+    if names and len(names) != len(servers):
+        raise UserError(f"give an --api-model for each of the {len(servers)} servers in --model")
+    for server, name in zip(servers, names, strict=False):
+        server.update(name)
+    return [one if one in servers else one | {"api_model": "", "api_body": ""} for one in listed]
+
+
 def main() -> None:
-    several = ("data", "agent")
-    given = parse_flags(EvalFlags, __doc__, FIRST_FLAGS, several)
-    choices = [[(name, value) for value in given[name]] for name in several if name in given]
-    runs = [given | dict(choice) for choice in itertools.product(*choices)]
+    given = parse_flags(EvalFlags, __doc__, FIRST_FLAGS, ("model", "api_model", "data", "agent"))
+    choices = [[{name: one} for one in given[name]] for name in ("data", "agent") if name in given]
+    runs = [{**given, **ChainMap(*choice)} for choice in itertools.product(models(given), *choices)]
     if len(runs) == 1:
         run(runs[0])
     else:

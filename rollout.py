@@ -17,6 +17,7 @@ from itersynth.episode import Episode, Question, Turn
 from itersynth.files.errors import ServiceDown, UserError
 from itersynth.files.flags import flag, parse_flags, run_script
 from itersynth.files.storage import write_lines
+from itersynth.matching import hits, mentions
 from itersynth.questions import load_questions, sometimes_solved
 from itersynth.run.collect import collect
 from itersynth.run.episodes import read_episodes
@@ -33,7 +34,26 @@ class RolloutFlags(CollectFlags):
 
 
 def show(turn: Turn) -> None:
-    text = f"\n[{turn.role}] {turn.response.strip()}\n{turn.observation}".rstrip()
+    say(f"\n[{turn.role}] {turn.response.strip()}\n{turn.observation}".rstrip())
+
+
+def show_answer(out: Path) -> None:
+    """With the sources that state the answer, or that the question or the last summary names."""
+    episode = next(read_episodes(out / "episodes.jsonl"))
+    answer = episode.answer
+    summaries = [turn.summary for turn in episode.turns if turn.summary]
+    named = " ".join([episode.question.text, *summaries[-1:]])
+    results = [hit for turn in episode.turns for hit in hits(turn.observation)]
+
+    say(f"\nAnswer: {answer or 'none'}")
+    for title, url in episode.sources or []:
+        source = f"{title} ({url})" if url else title
+        own = [hit for hit in results if hit.startswith(" ".join(f"- {source}:".split()))]
+        if answer and (mentions(named, title) or any(mentions(hit, answer) for hit in own)):
+            say(f"  Source: {source}")
+
+
+def say(text: str) -> None:
     # A page must not be able to send commands to the terminal.
     print("".join(c if c.isprintable() or c in "\n\t" else " " for c in text), flush=True)
 
@@ -70,6 +90,7 @@ def run(given: dict[str, Any]) -> str:
 
     if settings.question or "question" in given:
         collect(settings, one_question(settings), show)
+        Ranks().on_rank_zero(show_answer, Path(settings.out))
     else:
         questions = load_questions(settings, "train", need_answers=False)
         collect(settings, questions)

@@ -19,6 +19,7 @@ from itersynth.files.flags import flag, parse_flags, run_script
 from itersynth.files.storage import digest, write_lines
 from itersynth.filtering import describe, filter_episodes
 from itersynth.questions import load_questions
+from itersynth.run.conversations import as_episodes
 from itersynth.run.episodes import to_record
 from itersynth.run.folder import lock_run_folder
 from itersynth.run.log import Log
@@ -41,7 +42,9 @@ NO_THINKING = (
 
 @dataclass(frozen=True, kw_only=True)
 class SFTFlags(TrainFlags):
-    data: tuple[str, ...] = flag((), "rollout.py's folders or files [for tiny, the teacher's]")
+    data: tuple[str, ...] = flag(
+        (), "rollout.py's output, or conversations [for tiny, the teacher's]"
+    )
     tools: Any = flag(None, "the user's own tools that the episodes call; these say which")
     limit: int = flag(0, "use only the first episodes that pass the filter; 0 is all")
     epochs: float = flag(3.0, "passes over the data", low=1e-6, may_change=True)
@@ -92,7 +95,7 @@ def run(given: dict[str, Any]) -> Path:
         check_room(s, ranks)
         return Path(s.out)
 
-    files = ranks.on_rank_zero(episode_files, s, ranks)
+    files = ranks.on_rank_zero(episode_files, s, ranks, given)
     data = ranks.on_rank_zero(survey, files, s.limit, Path(s.cache_dir))
     ranks.print(describe(data["counts"]))
     if not (places := data["places"]):
@@ -136,10 +139,13 @@ def run(given: dict[str, Any]) -> Path:
     return out
 
 
-def episode_files(settings: SFTFlags, ranks: Ranks) -> list[Path]:
+def episode_files(settings: SFTFlags, ranks: Ranks, given: dict[str, Any]) -> list[Path]:
     """Those of --data or, without it, the scripted teacher's episodes in the generated world."""
     if settings.data:
-        return [p / "episodes.jsonl" if p.is_dir() else p for p in map(Path, settings.data)]
+        paths = [p / "episodes.jsonl" if p.is_dir() else p for p in map(Path, settings.data)]
+        # Conversations don't say which agent and prompts they are for, so the settings do.
+        names = [stored(given.get(name, getattr(settings, name))) for name in ("agent", "prompts")]
+        return [as_episodes(path, Path(settings.cache_dir), *names) for path in paths]
 
     names = "model agent prompts limit cache_dir".split()
     world = resolve(Settings, {name: getattr(settings, name) for name in names}, "teacher")

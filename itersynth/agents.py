@@ -1,4 +1,4 @@
-"""The three agents, each as straight-line code that plays one episode and returns its answer.
+"""The agents, each as straight-line code that plays one episode and returns its answer.
 
 Many episodes run at once as coroutines. Batching their turns is the sampler's business.
 
@@ -9,17 +9,17 @@ An agent of your own is a function like these, with any roles: see docs/library.
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from itersynth.episode import Episode, Message, Turn
+from itersynth.episode import Action, Episode, Message, Source, Turn
 from itersynth.files.errors import ContextFull, UserError
 from itersynth.files.storage import seed_from
 from itersynth.parsing import parse_step, parse_text, render_action, repair
 from itersynth.policy import Policy
 from itersynth.prompts import Prompts
-from itersynth.tools import Tools
+from itersynth.tools import FOUND, Tools
 
 
 async def itersynth(player: "Player") -> str | None:
@@ -91,7 +91,25 @@ async def react(player: "Player") -> str | None:
     return turn.answer
 
 
-AGENTS = {"itersynth": itersynth, "iterresearch": iterresearch, "react": react}
+async def direct(player: "Player") -> str | None:
+    """A baseline: what the model knows by heart."""
+    turn = await player.decide("reader", player.prompts.reader(player.episode.question.text))
+    return turn.answer
+
+
+async def rag(player: "Player") -> str | None:
+    """A baseline: one search for the question as it stands, and then the answer."""
+    q = player.episode.question.text
+    if "search" not in player.tools.functions:
+        raise UserError("--agent rag needs search among the --tools")
+    results = await player.tools.call(Action("search", {"query": [q]}))
+    prompt = player.fit("reader", partial(player.prompts.reader, q), results)
+    turn = await player.decide("reader", prompt)
+    turn.observation = results
+    return turn.answer
+
+
+AGENTS = {agent.__name__: agent for agent in (itersynth, iterresearch, react, direct, rag)}
 
 
 class Limits(NamedTuple):
@@ -123,10 +141,15 @@ class Player:
     forced: bool = False  # whether the model has been told to answer
     begun: int = 0  # turns so far, each of which has a seed of its own
     handed_over: int = 0  # turns that `on_turn` has had
+    found: dict[str, Source] = field(
+        default_factory=dict
+    )  # by how its result begins; not yet shown
 
     async def play(self, agent: Callable[["Player"], Awaitable[object]]) -> None:
         """Run the agent, and record its answer and how it ended."""
         episode = self.episode
+        episode.sources = []
+        FOUND.set(self.found)
         try:
             answer = await agent(self)
         except ContextFull:
@@ -218,6 +241,13 @@ class Player:
             self.on_turn(self.handed_over)
             self.handed_over += 1
 
+    def _note_sources(self, prompt: str) -> None:
+        """A result counts once it is in a prompt. One that was trimmed away was never seen."""
+        sources = self.episode.sources
+        for beginning in [beginning for beginning in self.found if beginning in prompt]:
+            if sources is not None and (source := self.found.pop(beginning)) not in sources:
+                sources.append(source)
+
     def _next_move(self) -> int:
         self._hand_over()
         self.begun += 1
@@ -234,6 +264,7 @@ class Player:
         if length > self._prompt_budget(role):
             raise ContextFull
 
+        self._note_sources(prompt[-1].content)
         turn = Turn(role, prompt, retries=attempt)
         room = min(self.limits.reply(role), self._window(role) - length)
         whole = await policy.respond(turn, room, seed_from(self.seed, move, attempt))

@@ -33,6 +33,14 @@ class Ranks:
     def __init__(self) -> None:
         self.rank = int(os.environ.get("RANK", 0))
         self.size = int(os.environ.get("WORLD_SIZE", 1))
+        # srun and mpirun start several tasks, each of which would take itself for the whole job.
+        tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("OMPI_COMM_WORLD_SIZE")
+        unaware = tasks not in (None, "1") and "WORLD_SIZE" not in os.environ
+        if unaware or (self.size > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()):
+            raise UserError(
+                "start several ranks with torchrun, under srun once for each node. "
+                "For tasks that are jobs of their own, set WORLD_SIZE=1"
+            )
         if self.size > 1:
             self.connect()
 

@@ -35,6 +35,11 @@ class Message(NamedTuple):
     content: str
 
 
+class Source(NamedTuple):
+    title: str
+    url: str
+
+
 class Action(NamedTuple):
     name: str  # a tool's name, "answer", or "several" for a reply with more than one tool call
     arguments: dict[str, Any]
@@ -50,7 +55,7 @@ class Action(NamedTuple):
 class Turn:
     """One prompt and one response: the unit of judging, and one sample in training."""
 
-    role: str  # planner, synthesizer, researcher, actor, or one of your own
+    role: str  # planner, synthesizer, researcher, actor, reader, or one of your own
     messages: list[Message]
     response: str = ""
     prompt_tokens: int = 0
@@ -101,6 +106,8 @@ class Episode:
     end: str = ""  # answered, forced, malformed, context_full, or failed: a service was down
     error: str = ""  # why it failed
     attempts: int = 1  # more than 1 after not-attempted resampling
+    sources: list[Source] | None = None  # the pages that it was shown; None in older files
+    judge_reply: str = ""  # an LLM judge's, about the answer
 
     @property
     def rounds(self) -> int:

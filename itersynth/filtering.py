@@ -33,7 +33,8 @@ def is_usable(episode: Episode, counts: Counter[str]) -> bool:
 
 
 def remove_unsupported(episode: Episode) -> int:
-    return sum(map(_remove_unsupported, episode.turns))
+    # A conversation is trained on as the user brought it.
+    return sum(_remove_unsupported(turn) for turn in episode.turns if turn.role != "assistant")
 
 
 def describe(counts: dict[str, int]) -> str:

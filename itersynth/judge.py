@@ -11,7 +11,15 @@ from statistics import fmean
 from typing import Protocol
 
 from itersynth.episode import Episode, Hop, Question, Turn
-from itersynth.matching import exact_match, hits, mentions, names_and_numbers, normalise, shows
+from itersynth.matching import (
+    exact_match,
+    hits,
+    keeps,
+    mentions,
+    names_and_numbers,
+    normalise,
+    shows,
+)
 from itersynth.parsing import runs_on, split_thinking
 
 Fact = tuple[Hop, ...]  # one gold fact, under each of its names
@@ -95,7 +103,8 @@ class RuleJudge:
                 scores.append(-1.0)
             else:
                 # Being new earns nothing. If it did, the Planner would put off answering.
-                scores.append(1.0 if missing and _shows(turn, missing[0]) else miss)
+                due = missing[:1] + [f for f in missing if _is_named(f, episode.question)]
+                scores.append(1.0 if any(_shows(turn, fact) for fact in due) else miss)
 
         if turn.summary:
             previous = episode.turns[index - 1] if index else None
@@ -156,12 +165,17 @@ def _runs(words: list[str]) -> Iterable[tuple[str, ...]]:
     return zip(words, words[1:], words[2:], words[3:], strict=False)
 
 
+def _is_named(fact: Fact, question: Question) -> bool:
+    """Whether the question itself gives its query, as for either side of a comparison."""
+    return bool(fact[0].query) and mentions(question.text, fact[0].query)
+
+
 def _shows(turn: Turn, fact: Fact) -> bool:
     return any(shows(turn.observation, hop) for hop in fact)
 
 
 def _mentions(text: str, fact: Fact) -> bool:
-    return any(mentions(text, hop.answer) for hop in fact)
+    return any(keeps(text, hop.answer) for hop in fact)
 
 
 def _requests(turn: Turn) -> set[tuple[str, str]]:

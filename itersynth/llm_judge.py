@@ -131,6 +131,7 @@ class LLMJudge:
         # ReAct's one role only plans, and IterResearch's does both jobs.
         planner = self.rubrics["planner"]
         self.rubrics.setdefault("actor", planner)
+        self.rubrics.setdefault("reader", planner)
         self.rubrics.setdefault("researcher", planner | self.rubrics["synthesizer"])
 
     async def outcome(self, episode: Episode) -> bool:
@@ -145,7 +146,9 @@ class LLMJudge:
         # Quoted on one line, the answer can't forge a line of ours.
         quoted = json.dumps(" ".join(answer.split()), ensure_ascii=False)
         formerly = [self.name, FORMER_OUTCOME, material(answer)]
-        return await self._verdict(OUTCOME, material(quoted), parse_verdict, formerly)
+        correct, reply = await self._verdict(OUTCOME, material(quoted), parse_verdict, formerly)
+        episode.judge_reply = reply
+        return correct
 
     async def rubric(self, episode: Episode, index: int) -> float | None:
         turn = episode.turns[index]
@@ -158,9 +161,8 @@ class LLMJudge:
         )
         shown = f"{_wrapped('input', turn.prompt)}\n\n{_wrapped('output', turn.response)}"
         material = f"{_gold(episode)}\n\n{shown}"
-        return await self._verdict(
-            instructions, material, lambda reply: parse_rubric(reply, rubric)
-        )
+        score, _ = await self._verdict(instructions, material, lambda r: parse_rubric(r, rubric))
+        return score
 
     async def _verdict(
         self,
@@ -168,7 +170,7 @@ class LLMJudge:
         material: str,
         parse: Callable[[str], T | None],
         formerly: object = None,
-    ) -> T:
+    ) -> tuple[T, str]:
         async def judge() -> str:
             for attempt in range(ATTEMPTS):
                 try:
@@ -189,7 +191,7 @@ class LLMJudge:
         )
         if (verdict := parse(reply)) is None:
             raise ServiceDown("--cache replay: the stored reply holds no verdict")
-        return verdict
+        return verdict, reply
 
 
 def _gold(episode: Episode) -> str:

@@ -25,6 +25,7 @@ WORD = re.compile(
     re.VERBOSE,
 )
 SPELLINGS = {"−": "-", "–": "-", "‐": "-", "♯": "#", "⁄": "/"}
+LONGEST_NAME = 6  # words
 UNITS = set("$€£¥₹%°")
 # The forms of a date that we read. 01/02/2024 is ambiguous, and is not among them.
 DATES = ("%Y %m %d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
@@ -104,10 +105,16 @@ def hits(results: str) -> list[str]:
 
 def shows(results: str, hop: Hop) -> bool:
     """Whether one result holds both the hop's document title and its answer."""
-    return any(
-        mentions(hit, hop.answer) and (not hop.title or mentions(hit, hop.title))
-        for hit in hits(results)
-    )
+    wanted = [*hop.answer.split("\n"), *filter(None, [hop.title])]
+    return any(all(mentions(hit, part) for part in wanted) for hit in hits(results))
+
+
+def keeps(text: str, fact: str) -> bool:
+    """A name or a number must be there as it is. A sentence may be reworded: half of it will do."""
+    words = set(normalise(fact).split())
+    if len(words) <= LONGEST_NAME:
+        return mentions(text, fact)
+    return 2 * len(words.intersection(normalise(text).split())) >= len(words)
 
 
 def names_and_numbers(text: str) -> list[str]:

@@ -19,6 +19,9 @@ from typing import Any, NamedTuple
 from itersynth.episode import Action
 
 MAX_ITEMS = 5  # calls in one reply, and queries or URLs in one call; further ones are dropped
+A_CALL = re.compile("{|<function")  # and not a sentence about the tag
+XML_FUNCTION = re.compile(r'<function(?:=| name=)"?(\w+)"?>')
+XML_PARAMETER = re.compile(r'<parameter(?:=| name=)"?(\w+)"?>')
 
 
 class Argument(NamedTuple):
@@ -103,7 +106,9 @@ def parse_step(
 def parse_action(text: str, tools: Signatures) -> Action | None:
     """An answer that comes first and begins its line is the action. If not, any calls are."""
     answer = tagged(text, "answer")
-    calls = [call for call in elements(text, "tool_call") if call.opens_line or "{" in call.body]
+    calls = [
+        call for call in elements(text, "tool_call") if call.opens_line or A_CALL.search(call.body)
+    ]
     if answer and (not calls or (answer.opens_line and answer.start < calls[0].start)):
         return Action("answer", {"text": unboxed(answer.body)})
 
@@ -139,7 +144,7 @@ def unboxed(answer: str) -> str:
 
 def parse_call(body: str, tools: Signatures) -> Action | None:
     try:
-        call = json.loads(body)
+        call = _from_xml(body, tools) if body.startswith("<") else json.loads(body)
         arguments = {}
         for name, (kind, default) in tools[call["name"]].items():
             value = call["arguments"].get(name, default)
@@ -151,6 +156,17 @@ def parse_call(body: str, tools: Signatures) -> Action | None:
         return Action(call["name"], arguments)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
         return None
+
+
+def _from_xml(body: str, tools: Signatures) -> dict[str, Any]:
+    """<function=search><parameter=query>…</parameter></function>, as newer Qwen models write."""
+    _, name, rest = XML_FUNCTION.split(body, maxsplit=1)
+    arguments = {}
+    for piece in rest.split("</parameter>")[:-1]:
+        _, key, text = XML_PARAMETER.split(piece, maxsplit=1)
+        is_text = key not in tools[name] or tools[name][key].kind in (str, list)
+        arguments[key] = text.strip("\n") if is_text else json.loads(text.lower())
+    return {"name": name, "arguments": arguments}
 
 
 def _checked(value: Any, kind: Any) -> Any:

@@ -65,6 +65,8 @@ FULL = {
     f"summary to take in these results. {WHAT_TO_KEEP}",
     "researcher": f"Rewrite the report. {WHAT_TO_KEEP}\nThen take one action.",
     "actor": "Take your next action.",
+    "reader": "Give your best answer, as short as it can be while still complete, inside "
+    "<answer></answer>.",
     "forced": "No more tool calls are possible. Give your best answer now, inside "
     "<answer></answer>.",
 }
@@ -75,6 +77,7 @@ BRIEF = {
     "synthesizer": "Summarise.",
     "researcher": "Report.",
     "actor": "Act.",
+    "reader": "Answer.",
     "forced": "Answer.",
 }
 
@@ -109,6 +112,11 @@ class Prompts:
         if not history:
             return self._prompt("actor", _lines(question=question), forced)
         return [*history, self._prompt("actor", _wrapped(results), forced)[-1]]
+
+    def reader(self, question: str, results: str = "") -> list[Message]:
+        """It can call no tool, so it does without the system message, which is about them."""
+        shown = _wrapped(results) if results else ""
+        return self._prompt("reader", _lines(question=question) + shown)[-1:]
 
     def for_role(self, role: str, /, **fields: str) -> list[Message]:
         """For a role of your own: a line "Name: text" for each field, and then the role's part."""

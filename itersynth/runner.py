@@ -12,7 +12,7 @@ from itersynth.episode import Episode, Question, Turn
 from itersynth.files.errors import ServiceDown
 from itersynth.files.storage import seed_from
 from itersynth.policy import Policy, PolicyOrTeacher
-from itersynth.run.build import Parts
+from itersynth.run.build import Loaded, Parts
 from itersynth.settings import Settings
 from itersynth.teacher import Teacher
 
@@ -31,8 +31,8 @@ def question_jobs(questions: Iterable[Question], tries: int, seed: int) -> list[
 
 
 class Runner:
-    def __init__(self, settings: Settings, ranks: Ranks) -> None:
-        self.parts = Parts(settings, ranks)  # the agent, prompts, tools, judge and limits
+    def __init__(self, settings: Settings, ranks: Ranks, loaded: Loaded | None = None) -> None:
+        self.parts = Parts(settings, ranks, loaded)  # the agent, prompts, tools, judge and limits
         self.open = self.parts.open  # open("model") gives the policy that the settings name
         self.tools = self.parts.tools
         self.loop = self.parts.loop

@@ -5,9 +5,11 @@ real model. The tiny model's are in its card, and apply to nothing else.
 """
 
 import dataclasses
+import json
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -78,8 +80,10 @@ class AgentFlags:
     top_p: float = flag(0.95, "or from the likeliest that sum to this; 1 is off", low=1e-6, high=1)
     planner_model: str = flag("", "role swap: another model as the Planner, given as for --model")
     planner_api_model: str = flag("", "the planner's name on its server")
+    planner_api_body: str = flag("", "more fields for its requests, as a JSON object")
     synthesizer_model: str = flag("", "role swap: another model as the Synthesizer")
     synthesizer_api_model: str = flag("", "the synthesizer's name on its server")
+    synthesizer_api_body: str = flag("", "more fields for its requests, as a JSON object")
     in_flight: int = flag(256, "episodes that each rank runs at once", low=1, may_change=True)
     kv_cache_gb: float = flag(40.0, "cap on the KV cache; 2 at most on a CPU", may_change=True)
 
@@ -90,7 +94,7 @@ class AgentFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFlags:
-    corpus: str = flag("", "a file of passages to search [without --data, the generated world's]")
+    corpus: str = flag("", "a file of passages, or a folder of notes [the questions' own passages]")
     search: Piece = flag(
         "local", "the engine", choices="local serper searxng retriever".split(), own=Callable
     )
@@ -102,6 +106,7 @@ class ToolFlags:
     reader_url: str = flag("https://r.jina.ai", "the Jina Reader that fetches web pages")
     extractor_model: str = flag("", "a model that keeps what serves the goal of a visit")
     extractor_api_model: str = flag("", "the extractor's name on its server")
+    extractor_api_body: str = flag("", "more fields for its requests, as a JSON object")
     block: tuple[str, ...] = flag(tuple(BLOCKED.split()), "URLs with any of these are never shown")
 
 
@@ -109,6 +114,7 @@ class ToolFlags:
 class ServiceFlags:
     judge: Piece = flag("rule", "rule, or an LLM judge, given as for --model", own=Callable)
     judge_api_model: str = flag("", "the judge's name on its server")
+    judge_api_body: str = flag("", "more fields for its requests, as a JSON object")
     rubrics: str = flag("", "a folder with a ROLE.toml of your own for any role, for an LLM judge")
     cache: str = flag(
         "off", "store tool replies and verdicts", choices=("on", "off", "replay"), may_change=True
@@ -131,6 +137,7 @@ class Settings(ModelFlags, AgentFlags, ToolFlags, ServiceFlags):
 
     # Only some scripts can set these.
     api_model = ""
+    api_body = ""
     resample_malformed = 0
     resample_unanswered = 0
     repair = False
@@ -138,7 +145,7 @@ class Settings(ModelFlags, AgentFlags, ToolFlags, ServiceFlags):
 
     def __post_init__(self) -> None:
         swaps = self.planner_model or self.synthesizer_model
-        if swaps and self.agent in ("iterresearch", "react"):
+        if swaps and self.agent in AGENTS.keys() - {"itersynth"}:
             raise UserError("role swap needs --agent itersynth: the other agents have one role")
         if self.corpus and self.search != "local":
             raise UserError("--corpus is for local search, and --search names another")
@@ -152,8 +159,19 @@ class Settings(ModelFlags, AgentFlags, ToolFlags, ServiceFlags):
             raise UserError("--rubrics is for an LLM judge; give --judge too")
 
         for name, (model, api_model) in self.models.items():
-            if api_model and not is_server(model):
-                raise UserError(f"{api_model} is on a server, so {dashed(name)} must be its URL")
+            served = self.api_fields(name.removesuffix("_model")) or api_model
+            if served and not is_server(model):
+                raise UserError(f"{served} is for a server, so {dashed(name)} must be its URL")
+
+    def api_fields(self, service: str) -> dict[str, Any]:
+        """What the user adds to each request to this model's server."""
+        name = f"{service}_api_body".removeprefix("model_")
+        with suppress(ValueError):
+            if isinstance(fields := json.loads(getattr(self, name) or "{}"), dict):
+                return fields
+        raise UserError(
+            f"""{dashed(name)} is a JSON object, such as '{{"enable_thinking": false}}'"""
+        )
 
     @property
     def models(self) -> dict[str, tuple[str, str]]:
@@ -179,6 +197,7 @@ class Settings(ModelFlags, AgentFlags, ToolFlags, ServiceFlags):
 @dataclass(frozen=True, kw_only=True)
 class CollectFlags(Settings):
     api_model: str = flag("", "the model's name on the --model server")
+    api_body: str = flag("", "more fields for its requests, as a JSON object")
     group_size: int = flag(1, "episodes for each question", low=1)
     resample_malformed: int = flag(0, "times to draw a malformed action again")
     resample_unanswered: int = flag(0, "times to rerun an episode that gave no answer")
@@ -214,7 +233,10 @@ def resolve(kind: type[S], given: dict[str, Any], script: str) -> S:
     given = checked(kind, with_config(kind, given))
     for name, value in given.items():
         if is_server(str(value)) and ("@" in urlsplit(value).netloc or "?" in value):
-            raise UserError(f"{dashed(name)} is saved, so it can't hold a key; use the environment")
+            raise UserError(
+                f"{dashed(name)} is saved, so it can't hold a key or a query; use the environment. "
+                "Azure's base that ends in /openai/v1 needs no api-version"
+            )
 
     model = given.get("model", "tiny")
     if issubclass(kind, TrainFlags) and not is_checkpoint(model):

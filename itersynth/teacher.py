@@ -30,7 +30,11 @@ class Teacher:
 
     async def respond(self, turn: Turn, max_tokens: int, seed: int) -> bool:
         notes, known, action = self._progress()
-        if action is None or self.episode.rounds >= self.max_rounds:
+        if turn.role == "reader":  # it can't search, so its prompt must show every hop
+            hops = self.episode.question.hops
+            shown = all(shows(turn.prompt, hop) for hop in hops if hop.query)
+            action = Action("answer", {"text": hops[-1].answer if shown else "unknown"})
+        elif action is None or self.episode.rounds >= self.max_rounds:
             action = Action("answer", {"text": known})
 
         turn.response = render_action(action)
@@ -48,30 +52,39 @@ class Teacher:
         calls = [turn for turn in self.episode.turns if turn.action]
         notes: list[str] = []
         known = "unknown"
-        for hop in self.episode.question.hops:
+        question = self.episode.question
+        for before, hop in zip((None, *question.hops), question.hops, strict=False):
             if not hop.query:  # a step of reasoning on the facts before it, which no page shows
                 known = hop.answer
                 continue
 
-            # Each hop is looked up after the one before it, even if an earlier page happened to
-            # show it.
+            # Each query is asked after the one before it, even if an earlier page happened to show
+            # its answer.
+            if before and before.query != hop.query and notes:
+                calls = calls[1:]
             at = next((i for i, turn in enumerate(calls) if shows(turn.observation, hop)), None)
             if at is None:
                 taken = [turn.action for turn in calls]
-                for action in _attempts(hop):
+                for action in _attempts(hop, question.text):
                     if action not in taken:
                         return " ".join(notes) or "empty", known, action
                     notes.append(f"{hop.query}: not found by {action.name}.")
                 break
 
-            notes.append(f"{hop.query}: {hop.answer}.")
-            known = hop.answer
-            calls = calls[at + 1 :]
+            known = " ".join(hop.answer.split())
+            notes.append(f"{hop.query}: {known.removesuffix('.')}.")
+            calls = calls[at:]
         return " ".join(notes), known, None
 
 
-def _attempts(hop: Hop) -> list[Action]:
-    """Search; then open the document, if the query names it. A student has no gold titles."""
-    named = hop.title and hop.title.casefold() in hop.query.casefold()
-    visit = [Action("visit", {"url": [hop.title], "goal": hop.query})] if named else []
-    return [Action("search", {"query": [hop.query]}), *visit]
+def _attempts(hop: Hop, question: str) -> list[Action]:
+    """Search; open the document, if the query names it; and search with the question's words too.
+
+    A student has no gold titles.
+    """
+    attempts = [Action("search", {"query": [hop.query]})]
+    if hop.title and hop.title.casefold() in hop.query.casefold():
+        attempts.append(Action("visit", {"url": [hop.title], "goal": hop.query}))
+    if hop.query != question:
+        attempts.append(Action("search", {"query": [f"{hop.query} {question}"]}))
+    return attempts

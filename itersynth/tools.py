@@ -7,21 +7,26 @@ import asyncio
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from itersynth.episode import Action
+from itersynth.episode import Action, Source
 from itersynth.files.errors import ContextFull, Rejected, UserError
 from itersynth.files.text import fold
 from itersynth.parsing import Argument, split_thinking
 from itersynth.policy import Policy, ask
+from itersynth.prompts import defuse
 from itersynth.services.cache import Cache
+from itersynth.services.corpus import Passage
 from itersynth.services.sandbox import run_python
-from itersynth.services.search import Passage, query_words
+from itersynth.services.search import query_words
 
 T = TypeVar("T")
 Tool = Callable[..., Awaitable[str]]
+# Where the episode that calls a tool wants to hear of the pages in its results.
+FOUND: ContextVar[dict[str, Source]] = ContextVar("found")
 
 # The types that an argument may have, as the prompt names them.
 KINDS: dict[Any, str] = {
@@ -173,7 +178,11 @@ async def _each(work: Callable[[T], Awaitable[str]], items: list[T]) -> str:
 def _line(passage: Passage, text: str) -> str:
     """One result a line, so that no page can pose as several."""
     url = f" ({passage.url})" if passage.url else ""
-    return " ".join(f"- {passage.title}{url}: {text}".split())
+    line = " ".join(f"- {passage.title}{url}: {text}".split())
+    if (passage.title or url) and not text.startswith("Not read: "):
+        beginning = line[: len(passage.title + url) + 20]
+        FOUND.get({})[defuse(beginning)] = Source(passage.title, passage.url)
+    return line
 
 
 def excerpt(text: str, goal: str, limit: int) -> str:

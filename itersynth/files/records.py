@@ -1,12 +1,20 @@
 """Rows from the files that people bring: JSONL, JSON, CSV, TSV, xlsx and parquet."""
 
+import ast
+import bz2
 import csv
 import datetime
+import gzip
+import io
 import itertools
 import json
+import lzma
+import re
+import tarfile
 import zipfile
+import zlib
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -15,6 +23,10 @@ from itersynth.files.errors import UserError
 MAX_RECORD = 2**24  # characters in a line or a cell
 MAX_JSON = 2**31  # bytes in a .json file, which has to be parsed in one piece
 HEADER_WITHIN = 20  # rows; a title or notes may stand above the header
+OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# One string of Python or JSON, or the end of a record, and the gap to the next where NumPy leaves
+# out the comma.
+LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s*(?=['"{]))?""")
 
 Rows = Iterator[tuple[int, dict[str, Any]]]  # (row number, record)
 
@@ -33,7 +45,7 @@ def read_records(path: Path, needed: Collection[str]) -> Rows:
     """
     if not path.is_file():
         raise UserError(f"{path}: no such file")
-    match path.suffix.lower():
+    match _kind(path):
         case ".jsonl" | ".ndjson":
             rows = json_lines(path)
         case ".json":
@@ -45,7 +57,10 @@ def read_records(path: Path, needed: Collection[str]) -> Rows:
         case ".parquet":
             rows = _parquet(path)
         case _:
-            raise UserError(f"{path}: expected a .jsonl, .json, .csv, .tsv, .xlsx or .parquet file")
+            raise UserError(
+                f"{path}: expected a .jsonl, .json, .csv, .tsv, .xlsx or .parquet file. "
+                "The first four may be in a .gz, .bz2 or .xz"
+            )
 
     for row, record in rows:
         if any(map(as_text, record.values())):
@@ -67,14 +82,34 @@ def as_text(value: object) -> str:
 
 
 def _column(name: object) -> str:
-    return "_".join(as_text(name).lower().split())
+    """Gold Answer, gold-answer and goldAnswer are all gold_answer."""
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", as_text(name)).lower()
+
+
+def _kind(path: Path) -> str:
+    """The suffix that says what the rows are written in."""
+    packed = re.fullmatch(
+        r".*(\.(?:jsonl|ndjson|json|csv|tsv))(\.tar)?(\.gz|\.bz2|\.xz)?", path.name.lower()
+    )
+    return packed[1] if packed else path.suffix.lower()
 
 
 @contextmanager
 def _open_text(path: Path) -> Iterator[TextIO]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield file
+        with ExitStack() as stack:
+            # wiki-18's .jsonl.gz holds a tar, which its name does not say.
+            if tarfile.is_tarfile(path):
+                tar = stack.enter_context(tarfile.open(path))
+                members = (m for m in tar if m.isfile() and not Path(m.name).name.startswith("."))
+                files: Iterator[Any] = map(tar.extractfile, members)
+            else:
+                files = iter([OPENERS.get(path.suffix.lower(), open)(path, "rb")])
+            yield stack.enter_context(io.TextIOWrapper(next(files, io.BytesIO()), "utf-8-sig"))
+            if next(files, None):
+                raise UserError(f"{path} holds several files; unpack it, and join them")
+    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
+        raise UserError(f"{path}: the archive is cut off or damaged ({error})") from None
     except UnicodeDecodeError:
         raise UserError(f"{path}: not UTF-8 text; save it again with the UTF-8 encoding") from None
 
@@ -112,13 +147,31 @@ def json_lines(path: Path) -> Rows:
 
 
 def _json(path: Path) -> Rows:
-    if path.stat().st_size > MAX_JSON:
-        raise UserError(
-            f"{path}: over the limit of {MAX_JSON >> 30} GiB for .json; use .jsonl or .parquet"
-        )
     with _open_text(path) as file:
-        value = _parse(file.read(), f"{path} (name it .jsonl if it holds a record a line)")
+        # A compressed file's true size shows only as it is read.
+        if path.stat().st_size > MAX_JSON or len(text := file.read(MAX_JSON + 1)) > MAX_JSON:
+            raise UserError(
+                f"{path}: over the limit of {MAX_JSON >> 30} GiB for .json; use .jsonl or .parquet"
+            )
+    value = _parse(text, f"{path} (name it .jsonl if it holds a record a line)")
     return _objects(path, enumerate(value if isinstance(value, list) else [value], 1))
+
+
+def lacking(what: str, taken: Iterable[str], record: Iterable[str]) -> str:
+    found = ", ".join(name[:30] for name in itertools.islice(record, 12))
+    return f"no {what}. We take a column named {', '.join(taken)}; this row has {found}"
+
+
+def unpacked(cell: Any) -> Any:
+    """A table's cell holds a list or a record as text, in JSON's spelling, Python's or NumPy's."""
+    if isinstance(cell, str) and re.match(r"""\s*[\[{][\s\[]*["'{\]]""", cell):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell, parse_float=str)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            # Without a comma, Python would join the two strings.
+            with_commas = LIST_ITEM.sub(lambda m: m[1] + "," * (m[2] is not None), cell.strip())
+            return ast.literal_eval(with_commas)
+    return cell  # perhaps ordinary text that starts with a bracket
 
 
 def _is_header(cells: Iterable[object], needed: Collection[str]) -> bool:
@@ -160,7 +213,7 @@ def _delimited(path: Path, needed: Collection[str]) -> Rows:
         )
         return max((len(cells) for cells in rows if _is_header(cells, needed)), default=0)
 
-    separator = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=header_width)
+    separator = max("\t,;|" if _kind(path) == ".tsv" else ",;\t|", key=header_width)
     return _table(path, _cells(path, separator), needed)
 
 

@@ -15,20 +15,20 @@ from itersynth.advantages import ALGORITHMS, Algorithm
 from itersynth.agents import AGENTS, Limits
 from itersynth.chat import Chat
 from itersynth.distributed import Ranks, compute_dtype, local_device
-from itersynth.episode import Message, Turn
 from itersynth.files.card import checkpoint_behind, is_checkpoint, is_server, locate, model_digest
 from itersynth.files.config import read_config
 from itersynth.files.errors import UserError
 from itersynth.files.storage import digest, file_digest
 from itersynth.judge import Judge, RuleJudge
 from itersynth.llm_judge import RUBRICS, LLMJudge
-from itersynth.policy import LocalPolicy, PolicyOrTeacher, Sampling
+from itersynth.policy import HELPER_TOKENS, LocalPolicy, PolicyOrTeacher, Sampling
 from itersynth.prompts import INTRODUCTIONS, WORDINGS, Prompts, Wording
 from itersynth.rewards import Group, Rewards
 from itersynth.run import pieces
 from itersynth.run.fingerprint import fingerprint
 from itersynth.services.cache import Cache
 from itersynth.services.chat_server import RemotePolicy
+from itersynth.services.corpus import has_own_passages
 from itersynth.services.http import Services, api_key
 from itersynth.services.loop import Loop
 from itersynth.services.sandbox import check_sandbox
@@ -40,12 +40,15 @@ from itersynth.world import world_file
 
 HELPER_SAMPLING = Sampling(0.3, 0, 0.95)  # for a judge or extractor: steady, but a retry can differ
 
+Loaded = dict[str, Any]  # the models that are in memory, which several runs may share
+
 
 class Parts:
     """What outlasts a batch: everything but the policy itself, which `open` gives."""
 
-    def __init__(self, settings: Settings, ranks: Ranks) -> None:
+    def __init__(self, settings: Settings, ranks: Ranks, loaded: Loaded | None = None) -> None:
         self.settings = s = settings
+        self.loaded = {} if loaded is None else loaded
         self.ranks = ranks
         if s.concurrency < ranks.size:
             raise UserError(f"--concurrency is for the whole job, which has {ranks.size} ranks")
@@ -108,12 +111,15 @@ class Parts:
 
     def _check(self, policy: object) -> None:
         if isinstance(policy, RemotePolicy):
-            hello = Turn("helper", [Message("user", "Say OK.")])
-            self.loop.run_until_complete(policy.respond(hello, 16, 0))
+            acts = policy.service not in ("judge", "extractor")
+            limit = self.limits.reply("synthesizer") if acts else HELPER_TOKENS
+            limit = min(limit, self.settings.max_context)
+            self.loop.run_until_complete(policy.check(limit, calls=acts))
 
     def _tools(self) -> Tools:
         s = self.settings
-        searches = not s.tools or any(isinstance(t, str) and t != "python" for t in s.tools)
+        tools = () if s.agent == "direct" else s.tools or None
+        searches = tools is None or any(isinstance(t, str) and t != "python" for t in tools)
         source: Any = self._source() if searches else None
         self.stock = Stock(
             source,
@@ -123,13 +129,16 @@ class Parts:
             s.page_chars,
             s.block,
             self._helper("extractor_model"),
-            (self.fingerprints.get("extractor_model"), s.extractor_api_model),
+            (
+                self.fingerprints.get("extractor_model"),
+                s.extractor_api_model + s.extractor_api_body,
+            ),
             s.max_context,
         )
 
         offered = [*(source.offers if source else ()), "python"]
         functions = []
-        for tool in s.tools or source.offers[:2]:
+        for tool in source.offers[:2] if tools is None else tools:
             if inspect.isroutine(tool):
                 functions.append(pieces.as_tool(self._own(tool), self.services.counts))
             elif tool in offered:
@@ -145,14 +154,18 @@ class Parts:
         if s.search != "local":
             return Web(s.search, s.search_url, s.reader_url, s.results, self.services, self.cache)
 
-        if not s.corpus:
-            lacking = "something to search: --corpus FILE, or --search and a web engine"
-            if s.data:
+        lacking = "something to search: --corpus, or --search and a web engine"
+        if s.corpus:
+            corpus = [Path(s.corpus)]
+        elif s.data:
+            corpus = [Path(name) for name in (s.data, getattr(s, "eval_data", "")) if name]
+            if not all(map(has_own_passages, corpus)):
                 raise UserError(f"--data needs {lacking}")
+        else:
             s.require_world(lacking)
+            corpus = [world_file(self.folder, "corpus")]
 
-        corpus = Path(s.corpus or world_file(self.folder, "corpus"))
-        index = build_index(corpus, self.folder / "indexes")
+        index = build_index(corpus[0], self.folder / "indexes", *corpus[1:])
         self.fingerprints["corpus"] = index.name.split("-")[0]
 
         # Without a local model, torch is never imported.
@@ -169,7 +182,7 @@ class Parts:
             files = sorted(rubrics.glob("*.toml"))
             self.fingerprints["rubrics"] = digest([file_digest(path) for path in files])
             # A server is known by its URL and the model's name there, a checkpoint by its content.
-            self.judge_name = f"{self.fingerprints['judge']} {s.judge_api_model}"
+            self.judge_name = f"{self.fingerprints['judge']} {s.judge_api_model}{s.judge_api_body}"
             judge = LLMJudge(policy, self.judge_name, self.cache, rubrics)
             if self.cache.mode != "replay":
                 self._check(policy)
@@ -206,14 +219,18 @@ class Parts:
         if is_server(model):
             service = use.removesuffix("_model")
             key = _key(service, model)
-            return RemotePolicy(self.services, service, model, name, key, sampling, thinking)
+            extra = s.api_fields(service)
+            return RemotePolicy(self.services, service, model, name, key, sampling, thinking, extra)
 
         from itersynth.weights import load_model
 
         folder = locate(model)
         config = read_config(folder)  # first, as an unknown architecture is the best complaint
         chat = Chat(folder, thinking)
-        weights = load_model(folder, chat.vocabulary, compute_dtype(s.dtype), local_device())
+        dtype = compute_dtype(s.dtype)
+        if (key := f"{folder} {dtype}") not in self.loaded:
+            self.loaded[key] = load_model(folder, chat.vocabulary, dtype, local_device())
+        weights = self.loaded[key]
 
         # A judge reads a whole turn and its own instructions, and then replies.
         window = min(s.max_context + 8192 * (use == "judge"), config.max_position_embeddings)

@@ -19,11 +19,12 @@ from itersynth.files.errors import Outage, ServiceDown, Unreachable
 from itersynth.files.flags import is_own
 from itersynth.files.storage import FORMAT, append_line, read_json, write_json, write_lines
 from itersynth.policy import PolicyOrTeacher
+from itersynth.run.build import Loaded
 from itersynth.run.diagnosis import check_verdicts
 from itersynth.run.episodes import broke_off, read_episodes, to_record
 from itersynth.run.first_release import from_first_release, read_anew
 from itersynth.run.folder import has_pieces, lock_run_folder, questions_digest, stored_settings
-from itersynth.run.metrics import episode_stats
+from itersynth.run.metrics import breakdown, episode_stats
 from itersynth.run.report import write_report
 from itersynth.run.sorting import Line, put_in_order, read_lines
 from itersynth.run.standard_scores import standard_scores
@@ -42,12 +43,15 @@ Errors = dict[tuple[str, str | None], str]  # why a question's answer got no ver
 
 
 def collect(
-    settings: CollectFlags, questions: list[Question], show: Callable[[Turn], None] | None = None
+    settings: CollectFlags,
+    questions: list[Question],
+    show: Callable[[Turn], None] | None = None,
+    loaded: Loaded | None = None,
 ) -> dict[str, Any]:
     """Run each question `group_size` times, and print and return the summary."""
     gc.collect()  # the model of an earlier run, which a cycle may still hold
     ranks = Ranks()
-    run = Collection(settings, ranks, questions)
+    run = Collection(settings, ranks, questions, loaded)
     parts = run.runner.parts
 
     # A new run shows that it can start before it makes a folder. An old one may need only a judge.
@@ -69,14 +73,16 @@ def collect(
 
 
 class Collection:
-    def __init__(self, settings: CollectFlags, ranks: Ranks, questions: list[Question]) -> None:
+    def __init__(
+        self, settings: CollectFlags, ranks: Ranks, questions: list[Question], loaded: Loaded | None
+    ) -> None:
         self.settings = settings
         self.ranks = ranks
         self.questions = questions
         self.out = Path(settings.out)
         self.path = self.out / "episodes.jsonl"
         self.lock = FileLock(self.out / ".episodes.lock")
-        self.runner = Runner(settings, ranks)
+        self.runner = Runner(settings, ranks, loaded)
         self.verdicts = Verdicts(self.out, self.runner.parts.judge_name)
         jobs = question_jobs(questions, settings.group_size, settings.seed)
         self.jobs = {(job.question.id, job.sample): job for job in jobs}
@@ -87,7 +93,7 @@ class Collection:
 
     def carry_over(self, before: dict[str, Any]) -> set[str]:
         """Another judge may take over, and more questions may follow those that are there."""
-        free = {"judge", "judge_api_model", "rubrics"}
+        free = {"judge", "judge_api_model", "judge_api_body", "rubrics"}
         old = before["settings"]
         first = self.questions[: old["limit"] or None]
         if before["contents"]["data"] == questions_digest(first, is_own(list(old.values()))):
@@ -190,6 +196,7 @@ class Collection:
         s = stored_settings(self.settings)
         judge = s["judge_api_model"] or s["judge"]
         summary = episode_stats(read_episodes(self.path))
+        summary |= breakdown(read_episodes(self.path), self.questions)
         summary.update(
             format=FORMAT,
             agent=s["agent"],
@@ -212,6 +219,7 @@ class Collection:
         """The fields of a stored episode that are out of date."""
         episode = self._with_present_gold(line)
         fields: dict[str, Any] = {"correct": self.verdicts.of(episode)}
+        fields["judge_reply"] = self.verdicts.replies.get((episode.question.id, episode.answer), "")
         if self.verdicts.is_due(episode):
             fields.update(end="failed", error=errors[episode.question.id, episode.answer])
         elif episode.end == "failed" and not broke_off(episode):  # it lacked only this verdict
@@ -229,6 +237,11 @@ def describe(summary: dict[str, Any]) -> str:
     lines = ["Episodes: " + ", ".join(endings)]
     if summary["accuracy"] is not None:
         lines.append(SCORES.format(**summary))
+
+    if summary["evidence_recall"] is not None:
+        lines.append(f"Evidence recall {summary['evidence_recall']:.1%}")
+    for kind, scores in summary["by_type"].items():
+        lines.append(f"  {kind!r}: {scores['accuracy']:.1%} of {scores['questions']}")
 
     if (k := len(summary["pass_at"])) > 1:
         lines.append(f"pass@{k} {summary['pass_at'][k]:.1%}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from itersynth.episode import Action, Episode, Message, Question, Turn
+from itersynth.episode import Action, Episode, Message, Question, Source, Turn
 from itersynth.files.errors import UserError
 from itersynth.files.storage import FORMAT, check_format
 from itersynth.run.standard_scores import standard_scores
@@ -38,6 +38,8 @@ def from_record(record: dict[str, Any]) -> Episode:
     asked = Question(record["question_id"], record["question"], tuple(record.get("gold", ())))
     known = {name: record[name] for name in Episode.__annotations__ if name in record}
     known.update(question=asked, turns=[_turn(turn) for turn in record["turns"]])
+    if known.get("sources"):
+        known["sources"] = [Source(*source) for source in known["sources"]]
     return Episode(**known)
 
 

@@ -8,8 +8,11 @@ from itertools import chain
 from statistics import fmean, pstdev
 from typing import Any
 
-from itersynth.episode import Episode
-from itersynth.matching import exact_match
+from itersynth.episode import Episode, Question
+from itersynth.files.records import as_text
+from itersynth.matching import exact_match, normalise
+from itersynth.run.episodes import broke_off
+from itersynth.run.evidence import field
 from itersynth.run.standard_scores import standard_scores
 
 ENDINGS = ("answered", "forced", "malformed", "context_full", "failed")
@@ -110,6 +113,52 @@ def episode_stats(episodes: Iterable[Episode]) -> dict[str, Any]:
         "endings": dict(endings),
         **counts,
     }
+
+
+def breakdown(episodes: Iterable[Episode], questions: Sequence[Question]) -> dict[str, Any]:
+    """The figures that need more of a question than its stored episodes hold."""
+    asked = {question.id: question for question in questions}
+    recalls = []
+    by_type = defaultdict(list)
+
+    for episode in episodes:
+        question = asked[episode.question.id]
+        gold = {normalise(hop.title) for hop in question.hops if hop.title}
+        if gold and episode.sources is not None and not broke_off(episode):
+            # Evidence recall: the share of the gold pages that the episode was shown.
+            shown = {normalise(source.title) for source in episode.sources}
+            recalls.append(len(gold & shown) / len(gold))
+
+        kind = field(question.columns, "type") or field(question.columns, "question_type")
+        if kind and episode.correct is not None:
+            by_type[as_text(kind)].append(replace(episode, turns=[]))
+
+    stats = {kind: episode_stats(by_type[kind]) for kind in sorted(by_type)}
+    names = "questions accuracy interval exact_match f1".split()
+    scores = {kind: {name: stats[kind][name] for name in names} for kind in stats}
+    return {"evidence_recall": mean(recalls), "by_type": scores}
+
+
+def paired_difference(first: Iterable[Episode], second: Iterable[Episode]) -> tuple[float, ...]:
+    """second − first in accuracy, on the questions that both scored, and its 95% interval."""
+    a, b = map(_accuracy_by_question, (first, second))
+    differences = [b[question] - a[question] for question in a.keys() & b.keys()]
+
+    # Agresti and Min's interval adds half a question of each kind: a gain, a loss and two ties.
+    # Without them, two runs that agree on ten questions would seem to be exactly equal.
+    n = len(differences) + 2
+    centre = sum(differences) / n
+    variance = (sum(d * d for d in differences) + 1) / n - centre**2
+    spread = 1.96 * math.sqrt(variance / n)
+    return mean(differences) or 0.0, max(-1.0, centre - spread), min(1.0, centre + spread)
+
+
+def _accuracy_by_question(episodes: Iterable[Episode]) -> dict[str, float]:
+    tries = defaultdict(list)
+    for episode in episodes:
+        if episode.correct is not None:
+            tries[episode.question.id].append(episode.correct)
+    return {question: fmean(results) for question, results in tries.items()}
 
 
 def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from itersynth.files.flags import OWN
 from itersynth.files.records import as_text
 from itersynth.files.storage import json_line
 from itersynth.judge import Judge
+from itersynth.services.corpus import Passage
 from itersynth.services.http import redact
-from itersynth.services.search import Passage
 
 Async = Callable[..., Awaitable[Any]]
 

@@ -1,28 +1,31 @@
 """Questions from a file. The published benchmarks are recognised by their columns."""
 
-import ast
 import base64
 import hashlib
 import itertools
-import json
 import operator
 import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from itersynth.episode import Hop, Question
+from itersynth.episode import Question
 from itersynth.files.errors import UserError
-from itersynth.files.records import as_text, read_records
+from itersynth.files.records import as_text, lacking, read_records, unpacked
+from itersynth.run.evidence import gold_hops
 
-QUESTION_COLUMNS = "question problem prompt".split()
+# In each list, the first that a file has is used. Any other column is kept as it is.
+QUESTION_COLUMNS = "question problem prompt query question_text user_input input".split()
+IDS = "id task_id _id question_id query_id qid".split()
+OTHER_ANSWERS = "reward_model answer_text short_answer short_answers target targets".split()
+# Of these, all are used.
 ANSWERS = "answer answers final_answer golden_answers".split()
 ALIASES = "answer_aliases aliases possible_answers acceptable_answers alternative_answers".split()
-# The other columns are kept as they are.
-READ = QUESTION_COLUMNS + ANSWERS + ALIASES + "id hops question_decomposition canary".split()
+# Where SQuAD, TriviaQA and verl keep the text, when an answer is a record.
+INSIDE = "text value aliases ground_truth target".split()
+READ = ANSWERS + ALIASES + "id hops question_decomposition canary".split()
 
 # Beside a column with such a name, `answer` is what some system replied.
 GOLD = re.compile(
@@ -30,9 +33,6 @@ GOLD = re.compile(
 )
 # A question that comes with one of these can't be answered from text.
 ATTACHMENT = re.compile(r"(image|audio|video|attachment)(_path|_url|_file)?s?|file_(name|path)")
-# One string of Python or JSON, or the end of a record, and the gap to the next where NumPy leaves
-# out the comma.
-LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s*(?=['"{]))?""")
 
 
 def read_questions(path: Path, need_answers: bool = True) -> list[Question]:
@@ -52,14 +52,13 @@ def read_questions(path: Path, need_answers: bool = True) -> list[Question]:
             print(f"{path}: the gold is taken from {gold[0]}, not from answer", file=sys.stderr)
 
         try:
-            question = _question(_decrypted(record), default_id=str(len(questions) + 1))
-            if need_answers and not question.answers:
-                raise ValueError("no answer, so it can be rolled out, but not scored or trained on")
+            question = _question(_decrypted(record), str(len(questions) + 1), need_answers)
         except ValueError as error:
             raise UserError(f"{path}, row {row}: {error}") from None
         except (KeyError, TypeError, IndexError, AttributeError) as error:
             raise UserError(
-                f"{path}, row {row}: gold hops are not as docs/formats.md describes ({error!r})"
+                f"{path}, row {row}: its prompt or gold evidence is not as "
+                f"docs/formats.md describes ({error!r})"
             ) from None
 
         while question.id in questions:
@@ -78,69 +77,58 @@ def read_questions(path: Path, need_answers: bool = True) -> list[Question]:
     return list(questions.values())
 
 
-def _question(record: dict[str, Any], default_id: str) -> Question:
-    cell = next((record[name] for name in QUESTION_COLUMNS if name in record), None)
-    if isinstance(cell, list | dict) or not as_text(cell):
-        raise ValueError(f"no question text; the columns are {', '.join(record)}")
-    gold = _gold_columns(record)
-    answers = tuple(dict.fromkeys(_answers(record, (gold or ANSWERS) + ALIASES)))
-    name = as_text(record.get("id", record.get("task_id"))) or default_id
-    others = {key: value for key, value in record.items() if key not in READ + gold}
-    return Question(name, as_text(cell), answers, tuple(_hops(record)), others)
+def _question(record: dict[str, Any], default_id: str, need_answers: bool) -> Question:
+    asked = _first(QUESTION_COLUMNS, record)
+    if not (text := _text(record, asked)):
+        raise ValueError(lacking("question text", QUESTION_COLUMNS, record))
+
+    usual = ANSWERS if record.keys() & ANSWERS else _first(OTHER_ANSWERS, record)
+    gold = _gold_columns(record) or usual
+    answers = tuple(dict.fromkeys(_answers([record.get(name) for name in gold + ALIASES])))
+    if need_answers and not answers:
+        cause = lacking("answer", [*ANSWERS, "ground_truth", *OTHER_ANSWERS], record)
+        raise ValueError(f"{cause}. It can be rolled out, but not scored or trained on")
+
+    name = next((as_text(record[name]) for name in _first(IDS, record)), "") or default_id
+    others = {key: value for key, value in record.items() if key not in READ + asked + gold}
+    return Question(name, text, answers, gold_hops(record, text, answers), others)
+
+
+def _first(names: list[str], record: dict[str, Any]) -> list[str]:
+    return [name for name in names if name in record][:1]
+
+
+def _text(record: dict[str, Any], column: list[str]) -> str:
+    cell = unpacked(record[column[0]]) if column else None
+    if not (isinstance(cell, list) and cell and isinstance(cell[0], dict)):
+        return "" if isinstance(cell, list | dict | None) else as_text(record[column[0]])
+
+    # verl's prompt is a list of messages, often with another agent's instructions in it.
+    message, *more = (message["content"] for message in cell if message["role"] == "user")
+    if more:
+        raise ValueError("its prompt is a conversation, and we take one question")
+    plain = (unpacked(record.get("extra_info")) or {}).get("question")
+    return as_text(plain or message.rpartition("Question:")[2])
 
 
 def _gold_columns(record: dict[str, Any]) -> list[str]:
     # Elsewhere, a reference may be a citation.
-    is_rag_set = "contexts" in record or "retrieved_contexts" in record
+    is_rag_set = record.keys() & {"contexts", "retrieved_contexts", "user_input"}
     return [name for name in record if GOLD.fullmatch(name) or (name == "reference" and is_rag_set)]
 
 
-def _unpacked(cell: Any) -> Any:
-    """A table's cell holds a list as text: ["a", "b"], ['a', 'b'] or, from NumPy, ['a' 'b']."""
-    if isinstance(cell, str) and re.match(r"""\s*\[\s*["'{\]]""", cell):
-        with suppress(ValueError):
-            return json.loads(cell, parse_float=str)
-        with suppress(ValueError, SyntaxError, TypeError):
-            # Without a comma, Python would join the two strings.
-            with_commas = LIST_ITEM.sub(lambda m: m[1] + "," * (m[2] is not None), cell.strip())
-            return ast.literal_eval(with_commas)
-    return cell  # perhaps ordinary text that starts with a bracket
+def _answers(cell: Any) -> Iterator[str]:
+    cell = unpacked(cell)
+    if isinstance(cell, dict):
+        if not cell.keys() & INSIDE:
+            raise ValueError("an answer must be text, a number or a list of those")
+        cell = [cell.get(name) for name in INSIDE]
 
-
-def _answers(record: dict[str, Any], columns: list[str]) -> list[str]:
-    values = []
-    for name in columns:
-        cell = _unpacked(record.get(name))
-        values += cell if isinstance(cell, list) else [cell]
-    if any(isinstance(value, dict | list) for value in values):
-        raise ValueError("an answer must be text, a number or a list of those")
-    return list(filter(None, map(as_text, values)))
-
-
-def _hops(record: dict[str, Any]) -> Iterator[Hop]:
-    if steps := _unpacked(record.get("question_decomposition")):
-        yield from _decomposition(steps, _unpacked(record.get("paragraphs")) or [])
+    if not isinstance(cell, list):
+        yield from filter(None, [as_text(cell)])
         return
-
-    hops = _unpacked(record.get("hops"))
-    if isinstance(hops, list):  # and not a column that merely counts them
-        for hop in hops:
-            yield Hop(as_text(hop["query"]), as_text(hop["answer"]), as_text(hop.get("title")))
-
-
-def _decomposition(steps: list[Any], paragraphs: list[Any]) -> Iterator[Hop]:
-    """MuSiQue's hops, in which "#1" stands for the answer of the first."""
-    titles = {paragraph["idx"]: paragraph["title"] for paragraph in paragraphs}
-    answers = {f"#{n}": as_text(step["answer"]) for n, step in enumerate(steps, 1)}
-
-    for step in steps:
-        query = re.sub(r"#[1-9]\b", lambda mark: answers.get(mark[0], mark[0]), step["question"])
-        title = titles.get(step.get("paragraph_support_idx"), "")
-        # MoreHopQA, in which a step without a page is reasoning.
-        if "paragraph_support_title" in step:
-            title = as_text(step["paragraph_support_title"])
-            query = query if title else ""
-        yield Hop(query.replace(" >> ", " "), as_text(step["answer"]), title)
+    for item in cell:
+        yield from _answers(item)
 
 
 def _decrypted(record: dict[str, Any]) -> dict[str, Any]:
@@ -154,7 +142,7 @@ def _decrypted(record: dict[str, Any]) -> dict[str, Any]:
         return record
 
     try:
-        for name in record.keys() & {*QUESTION_COLUMNS, "answer"}:
+        for name in record.keys() & {"question", "problem", "prompt", "answer"}:
             cell = base64.b64decode(record[name])
             record[name] = bytes(map(operator.xor, cell, itertools.cycle(key))).decode()
         return record

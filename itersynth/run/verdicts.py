@@ -18,6 +18,7 @@ class Verdicts:
         self.path = out / "verdicts.jsonl"
         self.judge = judge
         self.given: dict[tuple[str, str], bool] = {}  # by question and answer
+        self.replies: dict[tuple[str, str | None], str] = {}
 
     def load(self) -> None:
         if self.path.exists():
@@ -25,6 +26,7 @@ class Verdicts:
             for _, row in json_lines(self.path):
                 if row["judge"] == self.judge:
                     self.given[row["question_id"], row["answer"]] = row["correct"]
+                    self.replies[row["question_id"], row["answer"]] = row.get("reply", "")
 
     def of(self, episode: Episode) -> bool | None:
         """None if there is no gold answer, the episode broke off, or the judge is yet to say."""
@@ -46,4 +48,5 @@ class Verdicts:
 
     def add(self, episode: Episode, correct: bool) -> None:
         row = {"format": FORMAT, "judge": self.judge, "question_id": episode.question.id}
-        append_line(self.path, row | {"answer": episode.answer, "correct": correct})
+        row.update(answer=episode.answer, correct=correct, reply=episode.judge_reply)
+        append_line(self.path, row)

@@ -1,8 +1,10 @@
 """Any OpenAI-compatible chat server as a policy, teacher, judge or page extractor."""
 
+import json
 import re
 import sys
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from itersynth.episode import Message, Turn
@@ -13,11 +15,16 @@ from itersynth.policy import Sampling, estimate_tokens
 from itersynth.services.http import Services
 
 OVERFLOW = re.compile(
-    r"context.(length|size|window)|maximum.{0,20}length|too long|too many tokens", re.IGNORECASE
+    r"(?i)context.(length|size|window)|maximum.{0,20}length|too long|too many tokens"
+    r"|input length|number of tokens allowed|model token limit"
 )
+# Refusals that are the model's fault, so its episode is wrong and not void: transformers' for a
+# malformed call, and OpenAI's for thinking that takes the whole limit.
+MODELS_FAULT = re.compile("could not parse region|output limit was reached")
 MIN_REPLY = 128  # tokens; a window with less room than this is full
 MIN_MEASURED = 500  # tokens; a shorter prompt is much of it template, and no window is so small
 OPTIONAL = ("chat_template_kwargs", "top_k", "top_p", "temperature", "seed")
+A_CALL = '<tool_call>{"name": "search", "arguments": {"query": ["lighthouse"]}}</tool_call>'
 
 # The text, whether it is whole, and the server's counts of tokens.
 Reply = tuple[str, bool, dict[str, int]]
@@ -32,8 +39,10 @@ class RemotePolicy:
     key: str = field(repr=False)
     sampling: Sampling
     thinking: bool
+    extra: dict[str, Any] = field(default_factory=dict)  # the user's own fields of the body
 
     window = sys.maxsize  # unknown; --max-context applies, and the server says when it is exceeded
+    reply_cap = sys.maxsize  # lowered if the server refuses a longer limit
     bytes_seen = 0  # of the prompts that the server has counted for us
     tokens_seen = 0
     suspect_ratio = 5.0  # more bytes a token than this, and a prompt may have been cut
@@ -41,11 +50,22 @@ class RemotePolicy:
     def __post_init__(self) -> None:
         self.url = f"{self.url.rstrip('/')}/chat/completions"
         self.headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        self.options = self.sampling._asdict() | {"model": self.name}
+        self.options = self.sampling._asdict() | {"model": self.name, "stream": False}
         if not self.thinking:
             self.options["chat_template_kwargs"] = {"enable_thinking": False}
         # Fields to leave out: those with nothing to say and, later, any that the server refuses.
         self.refused = {name for name in ("model", "top_k") if not self.options[name]}
+        self.refused -= self.extra.keys()
+
+    async def check(self, max_tokens: int, calls: bool) -> None:
+        """A request with the shape of a real one. What the model says to it does not matter."""
+        wanted = f"Repeat this, and say nothing else:\n{A_CALL}" if calls else "Say OK."
+        prompt = [Message("system", "Be brief."), Message("user", wanted)]
+        try:
+            await self.respond(Turn("helper", prompt), max_tokens, 0)
+        except (ContextFull, Rejected) as error:
+            prefix = f"{self.service}-".removeprefix("model-")
+            raise UserError(f"{error}. --{prefix}api-body adds fields to each request") from None
 
     def count(self, messages: list[Message]) -> int:
         if not self.tokens_seen:
@@ -53,7 +73,7 @@ class RemotePolicy:
         return estimate_tokens(messages, self.bytes_seen / self.tokens_seen)
 
     async def respond(self, turn: Turn, max_tokens: int, seed: int) -> bool:
-        turn.response, whole, usage = await self._complete(turn.messages, max_tokens, seed)
+        turn.response, whole, usage = await self._complete(turn, max_tokens, seed)
         if usage.get("prompt_tokens", 0) >= MIN_MEASURED:
             await self._calibrate(turn.messages, usage["prompt_tokens"])
 
@@ -93,84 +113,125 @@ class RemotePolicy:
         longer = list(messages)
         longer[first] = Message("user", "one two three four " * 8 + messages[first].content)
         try:
-            usage = (await self._complete(longer, 16, 0))[2]
+            usage = (await self._complete(Turn("helper", longer), 16, 0))[2]
         except (ContextFull, ServiceDown):
             return False  # a server that refuses a prompt does not cut it
 
         self._bill(usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0))
         return usage.get("prompt_tokens", tokens + 1) <= tokens
 
-    async def _complete(self, prompt: list[Message], max_tokens: int, seed: int) -> Reply:
-        messages = [message._asdict() for message in prompt]
+    async def _complete(self, turn: Turn, max_tokens: int, seed: int) -> Reply:
+        read = partial(_read, acts=turn.role != "helper")
         while True:
-            limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
-            body = self.options | {"messages": messages, limit: max_tokens, "seed": seed % 2**31}
-            body = {name: value for name, value in body.items() if name not in self.refused}
+            max_tokens = min(max_tokens, self.reply_cap)
+            body = self._body(turn.messages, max_tokens, seed)
             try:
                 return await self.services.call(
-                    self.service, self.url, _read, 1e9, json=body, headers=self.headers
+                    self.service, self.url, read, 1e9, json=body, headers=self.headers
                 )
             except Rejected as error:
-                # transformers' server says this of a malformed tool call.
-                if "could not parse region" in error.text:
-                    return "", False, {}  # the model's fault, so the episode is wrong and not void
+                if MODELS_FAULT.search(error.text):
+                    return "", False, {}
                 if not OVERFLOW.search(error.text):
-                    self._learn(error, body)
+                    self._learn(error, body, max_tokens)
                 elif max_tokens // 2 >= MIN_REPLY:
                     max_tokens //= 2  # a server counts the longest reply against its window
                 else:
-                    raise ContextFull from None
+                    raise ContextFull(error) from None
 
-    def _learn(self, error: Rejected, body: dict[str, Any]) -> None:
-        """Servers differ in the fields they take, and name the one they refuse.
+    def _body(self, prompt: list[Message], max_tokens: int, seed: int) -> dict[str, Any]:
+        if "the system role" in self.refused and prompt[0].role == "system":
+            system, first, *rest = prompt
+            prompt = [Message("user", f"{system.content}\n\n{first.content}"), *rest]
 
-        Any other refusal is raised.
-        """
+        messages = [message._asdict() for message in prompt]
+        limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
+        body = self.options | {"messages": messages, limit: max_tokens, "seed": seed % 2**31}
+        return {
+            name: value for name, value in (body | self.extra).items() if name not in self.refused
+        }
+
+    def _learn(self, error: Rejected, body: dict[str, Any], max_tokens: int) -> None:
+        """Servers differ in what they take, and name what they refuse. Anything else is raised."""
         if error.status == 404:
             raise UserError(
                 f"{error}; check the base URL, which usually ends in /v1, and the model's name"
             ) from None
-
-        named = [
-            name for name in OPTIONAL if name in body and re.search(rf"\b{name}\b", error.text)
-        ]
-        if "max_tokens" in body and "max_completion_tokens" in error.text:
-            named.append("max_tokens")
-        if not named or error.status not in (400, 422):
+        if error.status not in (400, 422):
             raise error
 
-        if named[0] not in self.refused:
-            print(
-                f"The {self.service} server refuses {named[0]}; going on without it",
-                file=sys.stderr,
+        def says(words: str) -> bool:
+            return bool(re.search(rf"(?i)\b({words})\b", error.text))
+
+        named = [name for name in OPTIONAL if name in body and says(name)]
+        if "max_tokens" in body and says("max_completion_tokens"):
+            named.append("max_tokens")
+        # Once a system message has passed, the word means something else, such as a safety system.
+        untried = (
+            body["messages"][0]["role"] == "system" and self.service not in self.services.working
+        )
+        if untried and says("system|roles must alternate"):
+            named.append("the system role")
+
+        if named:
+            notice = f"refuses {named[0]}; going on without it" * (named[0] not in self.refused)
+            self.refused.add(named[0])
+        elif says(r"max\w*_tokens") and max_tokens // 2 >= MIN_REPLY:
+            lower = max_tokens // 2
+            notice = f"refuses replies of {max_tokens} tokens; trying {lower}" * (
+                lower < self.reply_cap
             )
-        self.refused.add(named[0])
+            self.reply_cap = min(self.reply_cap, lower)
+        else:
+            raise error
+
+        if notice:
+            print(f"The {self.service} server {notice}", file=sys.stderr)
 
 
-def _read(reply: Any) -> Reply:
+def _read(reply: Any, acts: bool) -> Reply:
     choice = reply["choices"][0]
     reason = choice.get("finish_reason")
     if reason in ("abort", "error", "insufficient_system_resource"):
-        raise ValueError(f"the server gave up: {reason}")
+        raise ValueError(f"the server gave up: {choice.get('error', reason)}")
     if reason == "content_filter":
         raise Rejected("the server", 200, "its content filter withheld the reply")
 
-    message = choice["message"]
+    thinking, text = read_message(choice["message"])
+    usage = reply.get("usage") or {}
+    counts = {name: count for name, count in usage.items() if isinstance(count, int)}
+    whole = reason != "length"
+
+    hidden = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+    written = counts.get("completion_tokens", 0) - hidden
+    if whole and not (thinking or text or choice["message"].get("content")) and written > 8:
+        raise ServiceDown(
+            f"the server sent nothing of a reply of {written} tokens, so it strips tool calls. "
+            "Start it without its tool parser, or with vLLM's hermes"
+        )
+
+    # A reasoning parser files a whole reply as thinking if it has no </think>. But a judge that
+    # only thinks has given no verdict.
+    if acts and whole and not text:
+        return thinking, whole, counts
+    return join_thinking(thinking, text), whole, counts
+
+
+def read_message(message: Any) -> tuple[str, str]:
+    """The thinking of one of OpenAI's messages, and the rest as the model wrote it."""
     content = message.get("content")
     reasoning = message.get("reasoning") or message.get("reasoning_content")
     thinking = as_text(reasoning or _text(content, "thinking"))
-    text = join_thinking(thinking.replace("</think>", ""), as_text(_text(content, "text")))
+    text = as_text(_text(content, "text"))
 
     # A server's own parser may have taken the call out of the text.
     for call in message.get("tool_calls") or []:
         name = call["function"]["name"]
         arguments = call["function"]["arguments"]
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
         text += as_text(f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>')
-
-    usage = {
-        name: count for name, count in (reply.get("usage") or {}).items() if isinstance(count, int)
-    }
-    return text, reason != "length", usage
+    return thinking.replace("</think>", ""), text
 
 
 def _text(content: Any, kind: str) -> str:

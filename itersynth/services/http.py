@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import requests
 import urllib3
@@ -24,6 +25,7 @@ T = TypeVar("T")
 MAX_REPLY = 2**25  # bytes
 FIRST_WAIT = 0.5  # seconds before the first retry; each later wait is twice as long
 NO_CREDIT = re.compile("insufficient_quota|not enough credits|insufficient.?balance", re.IGNORECASE)
+LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
 
 
 def api_key(variable: str) -> str:
@@ -58,7 +60,7 @@ class Services:
     ) -> T:
         """POST `json`, or else GET, and `read` the reply's JSON.
 
-        A reply that `read` can't use counts as a failure.
+        `read` raises ValueError for a reply that is worth another try, as a wrong shape is not.
         """
         timeout = min(self.timeout, patience)
         for attempt in range(self.retries + 1):
@@ -70,15 +72,20 @@ class Services:
                         timeout, self._send, service, url, timeout, request
                     )
                 if status == 200:
+                    status, reply = _opened(text)
+                if status == 200:
                     self.working.add(service)
-                    return read(json.loads(text))
+                    return read(reply)
                 problem = f"status {status}: {text}"
             except requests.exceptions.InvalidURL:
                 raise UserError(f"{service}: {url} is not a valid URL") from None
             except (OSError, urllib3.exceptions.HTTPError, RecursionError) as error:
                 problem = f"{type(error).__name__}: {error}"
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
-                problem = f"unusable reply ({error!r})"
+            except ValueError as error:
+                problem = f"unusable reply ({error})"
+            except (LookupError, TypeError, AttributeError) as error:
+                said = redact(f"({error!r}): {text}")
+                raise Unreachable(f"{service} sent a reply of the wrong shape {said}") from None
             else:
                 self._stop_if_hopeless(service, status, text)
                 with suppress(urllib3.exceptions.InvalidHeader):
@@ -91,7 +98,9 @@ class Services:
     def _stop_if_hopeless(self, service: str, status: int, text: str) -> None:
         # Once the key has worked, a 403 is about one request: a content filter, or a barred page.
         bad_key = status == 401 or (status == 403 and service not in self.working)
-        if bad_key or status == 402 or NO_CREDIT.search(text):
+        # DashScope says "quota" of its limit for each minute too, and links to that limit.
+        no_credit = status == 402 or (NO_CREDIT.search(text) and "#token-limit" not in text)
+        if bad_key or no_credit:
             key = "key" if service in ("search", "visit") else f"key ({service.upper()}_API_KEY)"
             said = redact(f"status {status}: {text}")
             raise Outage(f"{service} refuses; check its {key}, credit and settings: {said}")
@@ -104,6 +113,10 @@ class Services:
         method = "POST" if "json" in request else "GET"
         deadline = time.monotonic() + timeout
         body = bytearray()
+
+        # To a proxy, a loopback address means the proxy's own machine.
+        if LOOPBACK.fullmatch(host := urlsplit(url).hostname or ""):
+            request = request | {"proxies": {"no_proxy": host}}
 
         # No redirects: they would carry the key to an address that the user never named.
         with self.session.request(
@@ -118,6 +131,17 @@ class Services:
 
         text = body.decode(errors="replace")
         return reply.status_code, reply.headers.get("Retry-After", ""), text
+
+
+def _opened(text: str) -> tuple[int, Any]:
+    """The true status of a 200, and its JSON. A gateway may send its error inside one."""
+    if re.match(r"\s*(<|data:|event:)", text):  # but cut-off JSON is worth another try
+        raise TypeError("a page or a stream, and not JSON")
+    reply = json.loads(text)
+    if not (isinstance(reply, dict) and (error := reply.get("error"))):
+        return 200, reply
+    code = str(error.get("code") if isinstance(error, dict) else "")
+    return int(code) if re.fullmatch(r"[45]\d\d", code) else 400, reply
 
 
 async def _within(seconds: float, work: Callable[..., T], *arguments: Any) -> T:

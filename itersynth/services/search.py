@@ -1,4 +1,4 @@
-"""Local search: BM25 over a corpus file.
+"""Local search: BM25 over a corpus.
 
 SQLite's FTS5 stems and stores the words; the index is built once.
 """
@@ -9,11 +9,11 @@ import math
 import re
 import sqlite3
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -21,9 +21,9 @@ from tqdm import tqdm
 
 from itersynth.files.errors import UserError
 from itersynth.files.flags import interruptible
-from itersynth.files.records import as_text, read_records
-from itersynth.files.storage import atomic, file_digest
+from itersynth.files.storage import atomic, digest
 from itersynth.files.text import CJK, fold
+from itersynth.services.corpus import Passage, corpus_digest, read_corpus
 
 VERSION = 2  # of the index; one of another version is built again from its corpus
 MAX_TERMS = 512  # of one query
@@ -62,12 +62,6 @@ SELECT group_concat(iif(col = 'title', doc || ',' || doc, doc)) FROM occurrences
 """
 
 
-class Passage(NamedTuple):
-    title: str
-    url: str
-    text: str
-
-
 def words(text: str, singles: bool = False) -> list[str]:
     """Chinese has no spaces, so a run of it becomes overlapping pairs: 北京市 → 北京 京市.
 
@@ -86,41 +80,19 @@ def query_words(text: str) -> list[str]:
     return list(dict.fromkeys(words(text)))[:MAX_TERMS]
 
 
-def split_contents(contents: str) -> Passage:
-    """FlashRAG's and Search-R1's form: a title, perhaps in quotes, a newline, and the passage."""
-    title, newline, text = contents.partition("\n")
-    return Passage(title.strip('"'), "", text) if newline else Passage("", "", contents)
+def build_index(corpus: Path, folder: Path, *more: Path) -> Path:
+    """The index of this corpus, and of any `more` with it.
 
-
-def read_corpus(path: Path) -> Iterator[Passage]:
-    for row, record in read_records(path, ("text", "contents")):
-        title = as_text(record.get("title"))
-        url = as_text(record.get("url"))
-        if "text" in record:
-            yield Passage(title, url, as_text(record["text"]))
-        elif "contents" in record:
-            contents = as_text(record["contents"])
-            if not title:
-                title, _, contents = split_contents(contents)
-            yield Passage(title, url, contents)
-        else:
-            raise UserError(
-                f"{path}, row {row}: no text or contents; the columns are {', '.join(record)}"
-            )
-
-
-def build_index(corpus: Path, folder: Path) -> Path:
-    """The index of this corpus.
-
-    It is named by the corpus's content, so an edited file gets a new one.
+    It is named by their content, so an edited file gets a new one.
     """
-    path = folder / f"{file_digest(corpus)[:24]}-v{VERSION}.sqlite"
+    name, *others = map(corpus_digest, [corpus, *more])
+    path = folder / f"{(digest(name, others) if others else name)[:24]}-v{VERSION}.sqlite"
     folder.mkdir(parents=True, exist_ok=True)
 
     # Remove what a killed build left. One that is still running holds its lock.
     for leftover in folder.glob(".*.partial"):
-        name = leftover.name[1:].rsplit(".", 2)[0]
-        with suppress(Timeout), FileLock(folder / f"{name}.lock", timeout=0):
+        index = leftover.name[1:].rsplit(".", 2)[0]
+        with suppress(Timeout), FileLock(folder / f"{index}.lock", timeout=0):
             leftover.unlink(missing_ok=True)
 
     with FileLock(f"{path}.lock"):  # one rank builds; the others wait here, then find it
@@ -131,7 +103,7 @@ def build_index(corpus: Path, folder: Path) -> Path:
                     atomic(path) as scratch,
                     closing(sqlite3.connect(scratch)) as db,
                 ):
-                    _fill(db, corpus)
+                    _fill(db, corpus, *more)
             except sqlite3.Error as error:
                 raise UserError(
                     f"could not index {corpus} in {folder}: {error}; is the disk full?"
@@ -139,10 +111,10 @@ def build_index(corpus: Path, folder: Path) -> Path:
     return path
 
 
-def _fill(db: sqlite3.Connection, corpus: Path) -> None:
+def _fill(db: sqlite3.Connection, *corpus: Path) -> None:
     db.executescript(SCHEMA)
     lengths = array("I")
-    for row, passage in enumerate(tqdm(read_corpus(corpus), "indexing", delay=2, leave=False), 1):
+    for row, passage in enumerate(tqdm(read_corpus(*corpus), "indexing", delay=2, leave=False), 1):
         title = words(passage.title, singles=True)
         text = words(passage.text, singles=True)
         db.execute(
@@ -155,7 +127,7 @@ def _fill(db: sqlite3.Connection, corpus: Path) -> None:
         lengths.append(len(title) + len(text))
 
     if not lengths:
-        raise UserError(f"{corpus}: holds no passages")
+        raise UserError(f"{corpus[0]}: holds no passages")
     db.execute("INSERT INTO lengths VALUES (?)", (lengths,))
     db.executescript(FINISH)
 

@@ -13,8 +13,8 @@ from itersynth.files.errors import Rejected, UserError
 from itersynth.files.records import as_text
 from itersynth.files.text import CJK
 from itersynth.services.cache import Cache
+from itersynth.services.corpus import Passage, as_passage
 from itersynth.services.http import Services, api_key
-from itersynth.services.search import Passage, split_contents
 
 MAX_PAGE = 2**21  # characters kept of a page, before extraction
 KNOWN_QUERY = "encyclopedia"  # every working engine finds something for it
@@ -172,7 +172,7 @@ def _searxng_hits(reply: Any) -> list[Passage]:
 
 
 def _retriever(reply: Any) -> list[Passage]:
-    return [split_contents(as_text(hit["document"]["contents"])) for hit in reply["result"][0]]
+    return [as_passage(hit.get("document", hit)) for hit in reply["result"][0]]
 
 
 def _jina(reply: Any) -> Passage:

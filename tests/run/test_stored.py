@@ -13,6 +13,8 @@ from itersynth.files.card import locate
 from itersynth.files.errors import UserError
 from itersynth.run.episodes import read_episodes, to_record
 
+LATER = ("exact_match", "f1", "sources", "judge_reply")
+
 
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
@@ -20,10 +22,7 @@ def stored(tmp_path, monkeypatch):
 
 
 def as_first_released(episodes):
-    return [
-        {name: value for name, value in e.items() if name not in ("exact_match", "f1")}
-        for e in episodes
-    ]
+    return [{name: value for name, value in e.items() if name not in LATER} for e in episodes]
 
 
 @pytest.mark.parametrize("name", ["teacher/episodes.jsonl", "rdpo/episodes/step-1.jsonl"])

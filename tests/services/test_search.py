@@ -149,7 +149,7 @@ def test_an_index_is_built_once_and_again_when_the_corpus_changes(corpus, tmp_pa
 
 
 def test_a_failed_build_leaves_no_index(corpus, tmp_path):
-    with pytest.raises(UserError, match="row 4: no text"):
+    with pytest.raises(UserError, match="row 4: no passage"):
         build_index(write(corpus, [*PASSAGES, {"title": "x"}]), tmp_path / "i")
     assert all(path.suffix == ".lock" for path in (tmp_path / "i").iterdir())
 
@@ -217,6 +217,7 @@ def test_the_teacher_does_not_know_what_search_does_not_find(corpus, tmp_path):
     assert [turn.action.name for turn in episode.turns if turn.action] == [
         "search",
         "visit",
+        "search",
         "answer",
     ]
     assert not episode.correct and not any("Forest" in turn.response for turn in episode.turns)

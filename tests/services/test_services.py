@@ -510,7 +510,7 @@ def test_concurrency_is_reached_and_never_passed(serve, tmp_path):
     barrier, busy, most = threading.Barrier(4, timeout=30), [], []
 
     def handler(request):
-        if len(request.json["messages"]) > 1:
+        if "Question:" in request.json["messages"][-1]["content"]:
             busy.append(1)
             most.append(len(busy))
             barrier.wait()
