@@ -56,8 +56,9 @@ def test_8b_fits_one_rank_of_eight_and_the_estimate_is_within_15_percent():
     ("name", "cards", "gib"), [("4B", 1, 22), ("8B", 1, 39), ("30B-A3B", 4, 79)]
 )
 def test_where_lora_fits(name, cards, gib):
-    assert Needs(qwen3(f"{name}+8"), cards, gib * GIB, "cuda", 2, 32768, True, True).fits(0, True)
-    assert not Needs(qwen3(name), cards, gib * GIB, "cuda", 2, 32768, True, True).fits(0, True)
+    node = (cards, gib * GIB, "cuda", 2, 32768, False, True)
+    assert Needs(qwen3(f"{name}+8"), *node).fits(0, True)
+    assert not Needs(qwen3(name), *node).fits(0, True)
 
 
 def test_the_estimate_knows_lora_and_experts():
