@@ -19,8 +19,9 @@ from itersynth.distributed import Ranks
 from itersynth.files.card import is_server
 from itersynth.files.errors import UserError
 from itersynth.files.flags import flag, parse_flags, run_script
-from itersynth.files.storage import write_text
+from itersynth.files.storage import ignore_in_git, write_text
 from itersynth.questions import load_questions
+from itersynth.report.write import write_report
 from itersynth.run.build import Loaded
 from itersynth.run.collect import collect
 from itersynth.run.episodes import read_episodes
@@ -82,7 +83,11 @@ def compare(runs: list[EvalFlags]) -> None:
     table += "\nJudge: {judge}. Search: {search}. Tools: {tools}.\n".format(**used)
     ranks = Ranks()
     ranks.print(table)
-    ranks.on_rank_zero(write_text, Path(runs[0].out, "comparison.md"), table)
+    out = Path(runs[0].out)
+    ranks.on_rank_zero(ignore_in_git, out, ["/report.html"])  # it holds the questions
+    ranks.on_rank_zero(write_text, out / "comparison.md", table)
+    ranks.on_rank_zero(write_report, out, list(itertools.chain(*questions)), None, folders)
+    ranks.print(f"Wrote {out / 'comparison.md'} and report.html")
 
 
 def models(given: dict[str, Any]) -> list[dict[str, str]]:

@@ -26,6 +26,7 @@ from itersynth.files.flags import flag, parse_flags, run_script
 from itersynth.files.storage import seed_from
 from itersynth.policy import LocalPolicy, Sampling
 from itersynth.questions import hold_out, load_questions, without
+from itersynth.report.write import write_report
 from itersynth.run import diagnosis
 from itersynth.run.build import build_algorithm
 from itersynth.run.first_release import read_anew
@@ -34,7 +35,6 @@ from itersynth.run.groups import Groups
 from itersynth.run.log import Log
 from itersynth.run.metrics import rollout_metrics
 from itersynth.run.question_files import read_questions
-from itersynth.run.report import write_report
 from itersynth.run.schedule import decay, is_due, item_at, warm_up
 from itersynth.runner import Job, Runner, question_jobs
 from itersynth.settings import EVAL_RESAMPLES, FIRST_FLAGS, Piece, Settings, TrainFlags, resolve
@@ -215,6 +215,10 @@ class Training:
         self.log.amend(step, {f"eval_{name}": value for name, value in row.items()})
         self.ranks.print(f"Step {step}: held-out accuracy {row['accuracy']:.1%}")
 
+    def report(self) -> None:
+        questions = self.questions + self.held_out
+        self.ranks.on_rank_zero(write_report, self.log.out, questions, self.algorithm)
+
     def loop(self) -> None:
         s = self.settings
         done = self.checkpoints.resume(s.steps)
@@ -235,7 +239,7 @@ class Training:
                 saved = self.checkpoints.save_if_due(step, s.save_every, s.steps)
                 self.evaluate(step)
                 if saved and step < s.steps:
-                    self.ranks.on_rank_zero(write_report, self.log.out)
+                    self.report()
         except Outage as error:
             if done:
                 self.checkpoints.save(done)
@@ -273,6 +277,7 @@ def thin_planner_rubric(episodes: list[Episode], share: float, rng: random.Rando
         for turn in episode.turns:
             if turn.role == "planner" and turn.rubric is not None and rng.random() >= share:
                 turn.rubric = 0.0
+                turn.reasons = ["0: by --planner-rubric-share"]
 
 
 def run(given: dict[str, Any]) -> Path:
@@ -294,7 +299,7 @@ def run(given: dict[str, Any]) -> Path:
     with lock_run_folder(settings, ranks, fingerprints, partial(read_anew, settings)) as out:
         training.loop()
         final = training.checkpoints.export()
-        ranks.on_rank_zero(write_report, out)
+        training.report()
         ranks.on_rank_zero(diagnosis.conclude, training.log, settings.steps)
         ranks.print(f"Wrote {final} and {out / 'report.html'}")
     return out

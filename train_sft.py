@@ -3,7 +3,7 @@
     python rollout.py --model teacher --data q.jsonl --corpus c.jsonl --out runs/teacher
     torchrun --nproc-per-node 8 train_sft.py --model Qwen/Qwen3-8B --data runs/teacher
 
-Writes metrics.jsonl, checkpoints/ and final/. The same command resumes.
+Writes metrics.jsonl, checkpoints/, report.html and final/. The same command resumes.
 """
 
 import math
@@ -19,6 +19,7 @@ from itersynth.files.flags import flag, parse_flags, run_script
 from itersynth.files.storage import digest, write_lines
 from itersynth.filtering import describe, filter_episodes
 from itersynth.questions import load_questions
+from itersynth.report.write import write_report
 from itersynth.run.conversations import as_episodes
 from itersynth.run.episodes import to_record
 from itersynth.run.folder import lock_run_folder
@@ -125,7 +126,8 @@ def run(given: dict[str, Any]) -> Path:
                 lr = s.lr * warm_up(step, math.ceil(s.warmup * steps)) * cosine(step, steps)
                 row = learn(trainer, episodes, lr, window)
             log.write(step, row)
-            checkpoints.save_if_due(step, s.save_every, steps)
+            if checkpoints.save_if_due(step, s.save_every, steps) and step < steps:
+                ranks.on_rank_zero(write_report, out)
 
         rows = ranks.on_rank_zero(log.rows)
         if unsupported := sum(row.get("unsupported_sentences", 0) for row in rows):
@@ -135,7 +137,9 @@ def run(given: dict[str, Any]) -> Path:
             ranks.print(
                 f"Left out {overlong} turns, counted each epoch, longer than {window} tokens"
             )
-        ranks.print(f"Wrote {checkpoints.export()}")
+        final = checkpoints.export()
+        ranks.on_rank_zero(write_report, out)
+        ranks.print(f"Wrote {final} and {out / 'report.html'}")
     return out
 
 

@@ -1,8 +1,8 @@
 """Everything around the model: search, the rule rubric, SFT's start, latency, long episodes,
 parsing and start-up.
 
-python -m benchmarks.system [search] [rubric] [sft] [latency] [rounds] [concurrency] [parsing]
-[help]
+python -m benchmarks.system [search] [notes] [rubric] [sft] [latency] [rounds] [concurrency]
+[parsing] [help]
 """
 
 import asyncio
@@ -69,6 +69,23 @@ def search(scratch: Path) -> None:
             )
 
 
+def notes(scratch: Path) -> None:
+    for count in (10_000, 100_000):
+        folder = scratch / f"notes-{count}"
+        passages = _passages(5 * count)
+        for i in range(count):
+            path = folder / f"{i % 100}/{i}.md"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("\n\n".join(next(passages)["text"] for _ in range(5)))
+
+        code = f"from itersynth.services.search import *; build_index({folder!r}, {scratch!r})"
+        seconds, peak = _measure(code)
+        print(
+            f"{count:,} notes of 390 words: indexed in {seconds:.1f} s and {peak:.0f} MiB; "
+            f"found unchanged in {_measure(code)[0]:.1f} s"
+        )
+
+
 def _is_bm25(index: Index, query: str) -> bool:
     best = "SELECT rowid FROM terms WHERE terms MATCH ? ORDER BY bm25(terms, 2, 1), rowid LIMIT 5"
     rows = index.db.execute(best, (" OR ".join(set(query.split())),)).fetchall()
@@ -92,7 +109,7 @@ def _measure(code: str) -> tuple[float, float]:
     return time.perf_counter() - start, int(output.split()[-1]) / 1024
 
 
-def _episodes(count: int, rounds: int) -> Iterator[Episode]:
+def long_episodes(count: int, rounds: int) -> Iterator[Episode]:
     """Each search gets five hits of 850 characters.
 
     Two of the three gold hops are found, in the first rounds.
@@ -145,7 +162,7 @@ def rubric(scratch: Path) -> None:
                 await judge.rubric(episode, index)
 
     for rounds in (5, 15, 30, 300):
-        work = score(list(_episodes(128, rounds)))
+        work = score(list(long_episodes(128, rounds)))
         print(
             f"the rule rubric on 128 episodes of {rounds} rounds: "
             f"{clock(partial(asyncio.run, work)):.1f} s"
@@ -156,7 +173,7 @@ def sft(scratch: Path) -> None:
     for count in (1000, 10_000):
         write_lines(
             data := scratch / "episodes.jsonl",
-            (to_record(episode) for episode in _episodes(count, 10)),
+            (to_record(episode) for episode in long_episodes(count, 10)),
         )
         # With the tiny model, on the turns that fit its window.
         flags = (
@@ -264,7 +281,7 @@ def start_up(scratch: Path) -> None:
 
 if __name__ == "__main__":
     parts = {
-        f.__name__: f for f in (search, rubric, sft, latency, rounds, concurrency, parsing)
+        f.__name__: f for f in (search, notes, rubric, sft, latency, rounds, concurrency, parsing)
     } | {"help": start_up}
     with tempfile.TemporaryDirectory() as folder:
         for part in sys.argv[1:] or parts:

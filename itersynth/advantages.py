@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
@@ -67,12 +67,17 @@ def pooled_advantages(rewards: Sequence[float | None], pools: Sequence[Hashable]
         if math.isclose(min(rs), max(rs), rel_tol=1e-14, abs_tol=1e-14):
             continue
 
-        mu = fmean(rs)
-        sigma = math.sqrt(fmean((r - mu) ** 2 for r in rs))  # the population's deviation
+        mu, sigma = moments(rs)
         for i, r in pool.items():
             # Pooled advantage:  A = (r − μ) / (σ + 1e-6)
             advantages[i] = (r - mu) / (sigma + 1e-6)
     return advantages
+
+
+def moments(rewards: Collection[float]) -> tuple[float, float]:
+    """μ, and σ: the population's deviation."""
+    mu = fmean(rewards)
+    return mu, math.sqrt(fmean((r - mu) ** 2 for r in rewards))
 
 
 def by_question(episode: Episode, turn: Turn) -> Hashable:

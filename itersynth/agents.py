@@ -18,7 +18,7 @@ from itersynth.files.errors import ContextFull, UserError
 from itersynth.files.storage import seed_from
 from itersynth.parsing import parse_step, parse_text, render_action, repair
 from itersynth.policy import Policy
-from itersynth.prompts import Prompts
+from itersynth.prompts import TRIMMED, Prompts
 from itersynth.tools import FOUND, Tools
 
 
@@ -141,9 +141,7 @@ class Player:
     forced: bool = False  # whether the model has been told to answer
     begun: int = 0  # turns so far, each of which has a seed of its own
     handed_over: int = 0  # turns that `on_turn` has had
-    found: dict[str, Source] = field(
-        default_factory=dict
-    )  # by how its result begins; not yet shown
+    found: dict[str, Source] = field(default_factory=dict)  # not yet shown; by how each begins
 
     async def play(self, agent: Callable[["Player"], Awaitable[object]]) -> None:
         """Run the agent, and record its answer and how it ended."""
@@ -221,7 +219,7 @@ class Player:
         keep = min(len(results), 8 * budget)  # characters; a megabyte need not be tokenized
 
         while True:
-            prompt = frame(results if keep == len(results) else results[:keep] + " […]")
+            prompt = frame(results if keep == len(results) else results[:keep] + TRIMMED)
             if keep == 0 or (length := count(prompt)) <= budget:
                 return prompt
             # Shorten the results in proportion, and a little more.

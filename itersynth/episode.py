@@ -76,6 +76,7 @@ class Turn:
 
     # What training made of the turn. None: it could not be judged, and is not trained on.
     rubric: float | None = None
+    reasons: list[str] = field(default_factory=list)  # the judge's, by check or dimension
     reward: float | None = None
     advantage: float | None = None
 

@@ -23,6 +23,7 @@ from itersynth.matching import (
 from itersynth.parsing import runs_on, split_thinking
 
 Fact = tuple[Hop, ...]  # one gold fact, under each of its names
+Check = tuple[float, str]  # a score, and why
 # The prompt asks how certain each fact is, so "confidence 90%" is no claim about the world.
 CERTAINTY = re.compile(
     r"(?i)(?:confiden|certain)\w{0,3}\W{0,3}\d{1,3}%|\d{1,3}% (?:confiden|certain|sure)"
@@ -89,27 +90,30 @@ class RuleJudge:
         # A miss scores above a fault of form, so that form still counts in a lost episode.
         miss = -0.5 if episode.question.hops else 0.0
 
+        checks: list[Check] = []
         if turn.answer is not None:
-            if not history.facts:
-                return 0.0
-            return miss if missing else 1.0
-
-        scores = []
-        if turn.action:
-            repeated = any(history.asked_at.get(r, index) < index for r in _requests(turn))
-            # A call after being told to answer has no observation. What follows a call is quoted
-            # in the next prompt and spoils it; left free, that habit spreads.
-            if repeated or not turn.observation or runs_on(turn.response):
-                scores.append(-1.0)
+            why = f"it answers with {len(found)} of {len(history.facts)} gold facts found"
+            checks.append((miss if missing else 1.0 if found else 0.0, why))
+        elif turn.action:
+            if any(history.asked_at.get(request, index) < index for request in _requests(turn)):
+                checks.append((-1.0, "it repeats an earlier request"))
+            elif not turn.observation:
+                checks.append((-1.0, "it calls a tool after being told to answer"))
+            elif runs_on(turn.response):
+                # That is quoted in the next prompt and spoils it. Left free, the habit spreads.
+                checks.append((-1.0, "it writes on after its call"))
+            elif any(_shows(turn, fact) for fact in _due(missing, episode.question)):
+                checks.append((1.0, "its results show the next gold fact"))
             else:
                 # Being new earns nothing. If it did, the Planner would put off answering.
-                due = missing[:1] + [f for f in missing if _is_named(f, episode.question)]
-                scores.append(1.0 if any(_shows(turn, fact) for fact in due) else miss)
+                checks.append((miss, "its results don't show the next gold fact"))
 
-        if turn.summary:
+        if turn.summary and turn.answer is None:
             previous = episode.turns[index - 1] if index else None
-            scores.append(summary_score(turn, previous, found))
-        return fmean(scores) if scores else 0.0
+            checks.append(summary_score(turn, previous, found))
+
+        turn.reasons = [f"{score:+.2f}: {why}" for score, why in checks]
+        return fmean(score for score, _ in checks) if checks else 0.0
 
     def _history(self, episode: Episode) -> History:
         if id(episode) not in self.histories:
@@ -118,7 +122,7 @@ class RuleJudge:
         return self.histories[id(episode)]
 
 
-def summary_score(turn: Turn, previous: Turn | None, found: list[Fact]) -> float:
+def summary_score(turn: Turn, previous: Turn | None, found: list[Fact]) -> Check:
     """Facts come first: both faults together cost less than dropping one, so silence never wins."""
     summary = turn.summary or ""
     # A Planner's thinking is no evidence, since it may have been made up.
@@ -129,7 +133,7 @@ def summary_score(turn: Turn, previous: Turn | None, found: list[Fact]) -> float
     # A fact that was trimmed from the results, or dropped earlier, is not this turn's to keep.
     shown = [fact for fact in found if _mentions(evidence, fact)]
     if not shown:
-        return 0.0 - pasted / 2
+        return 0.0 - pasted / 2, f"its prompt has no gold fact to keep; pasted {pasted:.2f}"
 
     n = len(shown)
     k = sum(_mentions(summary, fact) for fact in shown)
@@ -139,7 +143,8 @@ def summary_score(turn: Turn, previous: Turn | None, found: list[Fact]) -> float
     # Summary credit:  credit = (k − invented / 4 − pasted / 2) / n
     credit = (k - invented / 4 - pasted / 2) / n
     # Summary score:  score = credit if k = n, else max(credit, 0) − 1
-    return credit if k == n else max(credit, 0.0) - 1
+    score = credit if k == n else max(credit, 0.0) - 1
+    return score, f"it keeps {k} of {n} gold facts; invented {invented:.2f}, pasted {pasted:.2f}"
 
 
 def pasted_share(summary: str, results: str, prompt: str) -> float:
@@ -165,9 +170,10 @@ def _runs(words: list[str]) -> Iterable[tuple[str, ...]]:
     return zip(words, words[1:], words[2:], words[3:], strict=False)
 
 
-def _is_named(fact: Fact, question: Question) -> bool:
-    """Whether the question itself gives its query, as for either side of a comparison."""
-    return bool(fact[0].query) and mentions(question.text, fact[0].query)
+def _due(missing: list[Fact], question: Question) -> list[Fact]:
+    """The next fact, and any whose query the question gives, as for each side of a comparison."""
+    named = [fact for fact in missing if fact[0].query and mentions(question.text, fact[0].query)]
+    return missing[:1] + named
 
 
 def _shows(turn: Turn, fact: Fact) -> bool:

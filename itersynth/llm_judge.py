@@ -161,7 +161,11 @@ class LLMJudge:
         )
         shown = f"{_wrapped('input', turn.prompt)}\n\n{_wrapped('output', turn.response)}"
         material = f"{_gold(episode)}\n\n{shown}"
-        score, _ = await self._verdict(instructions, material, lambda r: parse_rubric(r, rubric))
+        score, reply = await self._verdict(
+            instructions, material, lambda r: parse_rubric(r, rubric)
+        )
+        weights = ", ".join(f"{name} {dimension.weight:g}" for name, dimension in rubric.items())
+        turn.reasons = [split_thinking(reply)[1], f"Weights: {weights}"]
         return score
 
     async def _verdict(

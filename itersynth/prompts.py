@@ -14,6 +14,7 @@ from itersynth.files.errors import UserError
 
 CONTROL = re.compile(r"<(?=[|｜])")  # <|im_end|> and its kind
 TAGS = re.compile(r"<(?=/?(?:think|tool_call|tool_response)>)")  # single tokens, for Qwen3
+TRIMMED = " […]"  # ends results that did not fit the prompt
 
 INTRODUCTIONS = {
     "itersynth": """\

@@ -44,21 +44,22 @@ def discounted(group: Group, alpha: float, gamma: float) -> Rewards:
 def release(group: Group, alpha: float, gamma: float) -> Rewards:
     """What the IterSynth authors' code computes, which their paper does not describe."""
 
-    def m(episode: Episode, role: str) -> float | None:
-        """The role's mean rubric score in the episode."""
-        scores = [t.rubric for t in episode.turns if t.role == role and t.rubric is not None]
-        return fmean(scores) if scores else None
-
     def reward(episode: Episode, role: str) -> float:
-        own = m(episode, role)
-        if not episode.correct or own is None:
-            return 0.0
-        means = [m(other, role) for other in group if other.correct]
-        c = fmean(mean for mean in means if mean is not None)
+        m = mean_rubric([episode], role)
+        c = mean_rubric([other for other in group if other.correct], role)
         # Release reward:  r = 1 + α (m − c) if correct, else 0
-        return 1 + alpha * (own - c)
+        return 1 + alpha * (m - c) if episode.correct else 0.0
 
     return [
         [None if turn.rubric is None else reward(episode, turn.role) for turn in episode.turns]
         for episode in group
     ]
+
+
+def mean_rubric(episodes: Group, role: str) -> float:
+    """The mean, over these episodes, of the role's mean rubric score in each."""
+    means = []
+    for episode in episodes:
+        if scores := [t.rubric for t in episode.turns if t.role == role and t.rubric is not None]:
+            means.append(fmean(scores))
+    return fmean(means) if means else 0.0

@@ -103,7 +103,12 @@ class Runner:
 
     async def _score(self, episode: Episode, index: int) -> None:
         turn = episode.turns[index]
+        if turn.malformed:
+            turn.rubric = -1.0
+            turn.reasons = ["-1.00: it is malformed, or was cut off"]
+            return
         try:
-            turn.rubric = -1.0 if turn.malformed else await self.parts.judge.rubric(episode, index)
+            turn.rubric = await self.parts.judge.rubric(episode, index)
         except ServiceDown as error:  # the turn stays unjudged, and is not trained on
             self.judge_error = str(error)
+            turn.reasons = [f"unjudged: {error}"]

@@ -2,9 +2,12 @@
 loopback servers.
 """
 
+import base64
+import gzip
 import importlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -76,6 +79,14 @@ def wait_for(condition, job):
 
 def lines(path):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def report_data(out):
+    """A report's run, and for each of its sets the episodes that it holds in full, by row."""
+    packed = re.search('id="data">(.*?)<', (out / "report.html").read_text())[1].split()
+    unpacked = [gzip.decompress(base64.b64decode(part)).splitlines() for part in packed]
+    (run,), *sets = ([json.loads(line) for line in part] for part in unpacked)
+    return run, list(map(dict, sets))
 
 
 def write(path, records):

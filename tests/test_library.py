@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from helpers import call, chat_reply, lines, play, script, torchrun, write
+from helpers import call, chat_reply, lines, play, report_data, script, torchrun, write
 
 import itersynth
 from itersynth.advantages import Algorithm, pooled_advantages
@@ -214,7 +214,7 @@ def test_a_third_role_has_its_own_pool_metrics_and_place_in_the_rounds():
     advantages = [turn.advantage for _, turn in turns]
     assert advantages == pooled_advantages([turn.reward for _, turn in turns], pools)
     assert result.metrics[0]["advantage_verifier_std"] > 0
-    assert '"role": "verifier"' in (result.out / "report.html").read_text()
+    assert "verifier turns of this question" in str(report_data(result.out))
 
     episode = play([call(query="x"), "Fine.", ANSWER], **OWN)
     assert (episode.end, episode.round_numbers()) == ("answered", [1, 1, 2])

@@ -1,6 +1,5 @@
 """The four scripts, as users run them."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SMALL_RUN, chat_reply, lines, script, torchrun, world, write
+from helpers import ROOT, SMALL_RUN, lines, script, torchrun, world, write
 from transformers import AutoModelForCausalLM
 
 from itersynth.advantages import ALGORITHMS, pooled_advantages
@@ -246,40 +245,6 @@ def test_sft_trains_on_the_filtered_text(tmp_path):
         return row["loss"], row["unsupported_sentences"]
 
     assert loss(" She met Lord King.") == (loss("")[0], 1)
-
-
-def test_the_report_keeps_text_as_text(serve, tmp_path):
-    hostile = "</script><img src=x onerror=\"document.title='run'\"> 北京 {{RUN}}"
-    replies = iter(
-        ["OK", '<tool_call>{"name": "search", "arguments": {"query": "Bako"}}</tool_call>']
-    )
-    server = serve(
-        lambda request: chat_reply(
-            next(replies, f"<summary>{hostile}</summary><answer>{hostile}</answer>")
-        )
-    )
-    script(
-        "rollout",
-        "--model",
-        server.url,
-        *world()[2:],
-        "--question",
-        hostile,
-        "--out",
-        tmp_path / "out",
-    )
-    page = tmp_path / "out/report.html"
-    data = json.loads(re.search('id="run">(.*?)</script>', page.read_text())[1])
-    assert data["sets"][0]["groups"][0]["question"] == hostile and "<img" not in page.read_text()
-
-
-def test_a_diff_shows_a_dropped_fact():
-    from itersynth.run.report import diff
-
-    assert diff("Ada 1815. 北京大", "Ada. 南京大") == [
-        ("span", "Ada"), ("del", " 1815"), ("span", "."),
-        ("del", " 北"), ("ins", " 南"), ("span", "京大")
-    ]  # fmt: skip
 
 
 def test_tensorboard_gets_the_metrics(tmp_path):

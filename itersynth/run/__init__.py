@@ -1,1 +1,1 @@
-"""Around a run: building its objects, and its folder, checkpoints, metrics and report."""
+"""Around a run: building its objects, and its folder, checkpoints and metrics."""

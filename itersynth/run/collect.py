@@ -19,13 +19,13 @@ from itersynth.files.errors import Outage, ServiceDown, Unreachable
 from itersynth.files.flags import is_own
 from itersynth.files.storage import FORMAT, append_line, read_json, write_json, write_lines
 from itersynth.policy import PolicyOrTeacher
+from itersynth.report.write import write_report
 from itersynth.run.build import Loaded
 from itersynth.run.diagnosis import check_verdicts
 from itersynth.run.episodes import broke_off, read_episodes, to_record
 from itersynth.run.first_release import from_first_release, read_anew
 from itersynth.run.folder import has_pieces, lock_run_folder, questions_digest, stored_settings
 from itersynth.run.metrics import breakdown, episode_stats
-from itersynth.run.report import write_report
 from itersynth.run.sorting import Line, put_in_order, read_lines
 from itersynth.run.standard_scores import standard_scores
 from itersynth.run.verdicts import Verdicts
@@ -207,7 +207,7 @@ class Collection:
             cost=total_cost(self.out / ".cost"),
         )
         write_json(self.out / "summary.json", summary)
-        write_report(self.out)
+        write_report(self.out, self.questions)
 
         if summary["endings"]["failed"] == len(self.jobs):
             raise Outage(f"every episode failed: {next(read_episodes(self.path)).error}")
