@@ -8,6 +8,13 @@
     Namesake    Bako of Fenwick: Records say the rival is Nomi of Ashwick.
     Distractor  Riko of Ivyford: Records say the rival is Bako of Ashford.
 
+Four options make it harder:
+
+    --padding   … Seen with Riko of Ivyford.
+    --synonyms  Bako of Ashford: Records say the foe is Lumi of Elmwick.  (and not rival)
+    --replaced  Lumi of Elmwick: Replaced by Zura of Bayford, whose mentor counts.
+    --joins     Who is the link of Bako of Ashford's rival and Tora of Oakford's heir?
+
 Another seed gives the same names other facts, so a model has to search and can't remember.
 """
 
@@ -17,19 +24,46 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from itersynth.files.errors import UserError
 from itersynth.files.flags import flag, parse_flags, run_script
 from itersynth.files.storage import file_digest, write_lines
 
 RELATIONS = ("mentor", "rival", "patron", "heir", "neighbour", "doctor", "tailor", "landlord")
+SYNONYMS = ("tutor", "foe", "sponsor", "legatee", "abutter", "medic", "clothier", "lessor")
 TOWNS = [a + b for a in "Ash Elm Oak Fen Ivy Rye Yew Bay".split() for b in ("ford", "wick")]
 ONSETS = [consonant + vowel for consonant in "BDFGKLMNRTVZ" for vowel in "aiou"]
 ENDINGS = ("ko", "mi", "ra")
 FILES = ("corpus.jsonl", "train.jsonl", "test.jsonl")
 
-Facts = dict[tuple[str, str], str]  # (person, relation) → person
+Record = dict[str, Any]
+
+
+class Community(NamedTuple):
+    people: list[str]
+    facts: dict[tuple[str, str], tuple[str, str]]  # (person, relation) → (its word there, person)
+    successors: dict[str, str]  # of those who were replaced
+    links: dict[str, str]  # of each pair that a question joins
+
+    def follow(self, person: str, chain: list[str]) -> list[Record]:
+        """The hops along these relations."""
+        hops: list[Record] = []
+        for relation in chain:
+            if successor := self.successors.get(person):  # which overturns the hop before
+                hops.append(_hop(f"{relation} of {person}", f"Replaced by {successor}", person))
+                person = successor
+
+            word, answer = self.facts[person, relation]
+            query = f"{relation} of {person}"
+            rephrased = f"{word} of {person}"
+            hops.append(_hop(query if word == relation else [query, rephrased], answer, person))
+            person = answer
+        return hops
+
+
+def _hop(query: str | list[str], answer: str, title: str) -> Record:
+    return {"query": query, "answer": answer, "title": title}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +73,14 @@ class World:
     min_hops: int = flag(3, "the shortest chain", low=1)
     max_hops: int = flag(5, "the longest chain", low=1)
     conflicts: float = flag(0.3, "share of facts that gossip contradicts", high=1)
+    padding: int = flag(0, "idle sentences in each passage")
+    synonyms: float = flag(0.0, "share of facts that are filed under another word", high=1)
+    replaced: float = flag(0.0, "share of people whose posts have passed to another", high=0.5)
+    joins: float = flag(0.0, "share of questions that join two chains", high=1)
     train: int = flag(4000, "training questions")
     test: int = flag(500, "held-out questions")
 
-    def generate(self) -> tuple[list[dict[str, Any]], ...]:
+    def generate(self) -> tuple[list[Record], ...]:
         """The corpus, the training questions and the held-out questions."""
         if self.min_hops > self.max_hops:
             raise UserError("--min-hops is above --max-hops")
@@ -51,54 +89,56 @@ class World:
         # Up to 1,152 people draw on the same 144 names, which are single tokens for the tiny model.
         given = itertools.islice(names(), max(144, math.ceil(self.people / 8)))
         people = rng.sample([f"{name} of {town}" for name in given for town in TOWNS], self.people)
-        corpus = []
+        corpus: list[Record] = []
         questions = []
 
         # Two communities with no fact between them: a held-out chain shares no hop with a training
         # one.
         cut = self.people * 3 // 4
-        for split, community, count in (
+        for split, members, count in (
             ("train", people[:cut], self.train),
             ("test", people[cut:], self.test),
         ):
-            facts: Facts = {}
-            for person, relation in itertools.product(community, RELATIONS):
-                true, false, *_ = (other for other in rng.sample(community, 3) if other != person)
-                facts[person, relation] = true
-                corpus.append({"title": person, "text": f"Records say the {relation} is {true}."})
-                if rng.random() < self.conflicts:
-                    corpus.append(
-                        {"title": person, "text": f"Gossip says the {relation} is {false}."}
-                    )
-            questions.append(self._questions(rng, community, facts, split, count))
+            community, pages = self._community(rng, members)
+            questions.append(self._questions(rng, community, split, count))
+            pages += [
+                (pair, f"Records say the link is {x}.") for pair, x in community.links.items()
+            ]
+
+            for title, text in pages:
+                idle = [f"Seen with {other}." for other in rng.choices(members, k=self.padding)]
+                corpus.append({"title": title, "text": " ".join([text, *idle])})
 
         rng.shuffle(corpus)  # search breaks ties by position, which must not give the truth away
         return corpus, *questions
 
+    def _community(
+        self, rng: random.Random, people: list[str]
+    ) -> tuple[Community, list[tuple[str, str]]]:
+        """And its pages, each a title and a text."""
+        gone = int(self.replaced * len(people))
+        successors = {person: rng.choice(people[gone:]) for person in people[:gone]}
+        pages = []
+        for person, relation in itertools.product(successors, RELATIONS):
+            pages.append((person, f"Replaced by {successors[person]}, whose {relation} counts."))
+
+        facts = {}
+        for person, relation in itertools.product(people[gone:], RELATIONS):
+            true, false, *_ = (other for other in rng.sample(people, 3) if other != person)
+            word = SYNONYMS[RELATIONS.index(relation)] if _chance(rng, self.synonyms) else relation
+            facts[person, relation] = word, true
+            pages.append((person, f"Records say the {word} is {true}."))
+            if rng.random() < self.conflicts:
+                pages.append((person, f"Gossip says the {relation} is {false}."))
+        return Community(people, facts, successors, {}), pages
+
     def _questions(
-        self, rng: random.Random, people: list[str], facts: Facts, split: str, count: int
-    ) -> list[dict[str, Any]]:
-        found: dict[str, dict[str, Any]] = {}
+        self, rng: random.Random, community: Community, split: str, count: int
+    ) -> list[Record]:
+        found: dict[str, Record] = {}
         for _ in range(100 * count):
-            length = rng.randint(self.min_hops, self.max_hops)
-            # A relation recurs only once all are used.
-            rounds = range(math.ceil(length / len(RELATIONS)))
-            shuffled = [rng.sample(RELATIONS, len(RELATIONS)) for _ in rounds]
-            chain = sum(shuffled, [])[:length]
-
-            person = rng.choice(people)
-            text = f"Who is {person}" + "".join(f"'s {relation}" for relation in chain) + "?"
-            hops = []
-
-            for relation in chain:
-                answer = facts[person, relation]
-                hops.append({"query": f"{relation} of {person}", "answer": answer, "title": person})
-                person = answer
-
-            found.setdefault(
-                text,
-                {"id": f"{split}-{len(found)}", "question": text, "answer": person, "hops": hops},
-            )
+            if question := self._question(rng, community):
+                found.setdefault(question["question"], {"id": f"{split}-{len(found)}", **question})
             if len(found) == count:
                 break
 
@@ -108,10 +148,44 @@ class World:
             )
         return list(found.values())
 
+    def _question(self, rng: random.Random, community: Community) -> Record | None:
+        length = rng.randint(self.min_hops, self.max_hops)
+        # A relation recurs only once all are used.
+        rounds = range(math.ceil(length / len(RELATIONS)))
+        shuffled = [rng.sample(RELATIONS, len(RELATIONS)) for _ in rounds]
+        chains = [sum(shuffled, [])[:length]]
+        if length > 2 and _chance(rng, self.joins):  # the link takes the last hop's place
+            middle = rng.randrange(1, length - 1)
+            chains = [chains[0][:middle], chains[0][middle:-1]]
+
+        phrases = []
+        ends = []
+        hops = []
+        for chain in chains:
+            person = rng.choice(community.people)
+            phrases.append(person + "".join(f"'s {relation}" for relation in chain))
+            hops += community.follow(person, chain)
+            ends.append(hops[-1]["answer"])
+
+        if community.successors.keys() & ends:  # no search on the way would have shown that
+            return None
+        asked = " and ".join(phrases)
+        if len(chains) > 1:
+            asked = f"the link of {asked}"
+            pair = " and ".join(ends)
+            link = community.links.setdefault(pair, rng.choice(community.people))
+            hops.append(_hop(f"link of {pair}", link, pair))
+        return {"question": f"Who is {asked}?", "answer": hops[-1]["answer"], "hops": hops}
+
     def write(self, folder: Path) -> Path:
         for name, records in zip(FILES, self.generate(), strict=True):
             write_lines(folder / name, records)
         return folder
+
+
+def _chance(rng: random.Random, share: float) -> bool:
+    """An option that is off draws no number, so it changes nothing else in the world."""
+    return share > 0 and rng.random() < share
 
 
 def world_file(cache_dir: Path, name: str) -> Path:

@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+import re
 import signal
 import sqlite3
 import subprocess
@@ -18,7 +19,7 @@ from itersynth.runner import Job, Runner
 from itersynth.services.search import SCHEMA, Index, build_index
 from itersynth.settings import Settings
 from itersynth.tools import excerpt
-from itersynth.world import World
+from itersynth.world import RELATIONS, SYNONYMS, World
 
 DATA = ROOT.parent / "shared" / "data"
 PASSAGES = [
@@ -221,3 +222,28 @@ def test_the_teacher_does_not_know_what_search_does_not_find(corpus, tmp_path):
         "answer",
     ]
     assert not episode.correct and not any("Forest" in turn.response for turn in episode.turns)
+
+
+def test_the_harder_worlds_questions_can_be_answered_from_its_pages_alone():
+    world = World(people=200, train=300, padding=2, synonyms=0.2, replaced=0.1, joins=0.3, test=0)
+    corpus, questions, _ = world.generate()
+    said = {}
+    for page in corpus:
+        assert page["text"].count("Seen with") == 2
+        if found := re.match(r"Records say the (\w+) is (.*?)\.", page["text"]):
+            word = dict(zip(SYNONYMS, RELATIONS, strict=True)).get(found[1], found[1])
+            said[page["title"], word] = found[2]
+        elif found := re.match("Replaced by (.*?),", page["text"]):
+            said[page["title"]] = found[1]
+
+    def follow(phrase):
+        person, *relations = phrase.split("'s ")
+        for relation in relations:
+            person = said[said.get(person, person), relation]
+        return said.get(person, person)
+
+    for question in questions:
+        asked = question["question"].removeprefix("Who is ").removesuffix("?")
+        ends = " and ".join(map(follow, asked.removeprefix("the link of ").split(" and ")))
+        assert question["answer"] == (said[ends, "link"] if " and " in ends else ends)
+    assert all(kind in str(questions) for kind in ("link of", "Replaced by", "foe of"))
