@@ -1,5 +1,6 @@
 """Each turn's reward and advantage, written out so that a reader can check them with a pencil."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from statistics import fmean
@@ -25,15 +26,19 @@ def explain(
             for turn, t in zip(episode.turns, episode.round_numbers(), strict=True):
                 if turn.reward is not None:
                     parts = _parts(turn, t, episode, group, algorithm, settings)
-                    lines[id(turn)].append(f"r = {parts} = {_n(turn.reward)}")
+                    lines[id(turn)].append(f"r = {parts} = {_n(turn.reward, 6)}")
+                    if not algorithm.pool and algorithm.rule not in (rdpo, grpo):
+                        lines[id(turn)].append(f"A = {_n(turn.advantage)}, by your own rule")
             for pool, entry in _entries(episode, algorithm):
                 pools[pool].append(entry)
 
     for (members, _), entries in pools.items():
         mu, sigma = moments([r for r, _ in entries])
-        about = f"Pool: {len(entries)} {members}, μ = {_n(mu)}, σ = {_n(sigma)}"
+        digits = 5 - min(0, int(math.log10(sigma or 1)))  # in a narrow pool, r − μ needs more
+        about = f"Pool: {len(entries)} {members}, μ = {_n(mu, digits)}, σ = {_n(sigma)}"
         for r, turns in entries:
-            A = f"(r − μ) / (σ + 1e-6) = ({_n(r)} − {_n(mu)}) / ({_n(sigma)} + 1e-6)"
+            numbers = f"({_n(r, digits)} − {_n(mu, digits)}) / ({_n(sigma)} + 1e-6)"
+            A = f"(r − μ) / (σ + 1e-6) = {numbers}"
             A = f"{A} = {_n(turns[0].advantage)}" if sigma > 1e-12 else "0, as the pool is flat"
             for turn in turns:
                 lines[id(turn)] += [about, f"A = {A}"]
@@ -83,5 +88,5 @@ def _parts(
     return f"your own reward, with r_acc = {r_acc} and r_rubric = {_n(turn.rubric)},"
 
 
-def _n(number: float | None) -> str:
-    return "none" if number is None else f"{round(number, 4) + 0.0:g}".replace("-", "−")
+def _n(number: float | None, digits: int = 4) -> str:
+    return "none" if number is None else f"{round(number, 12) + 0.0:.{digits}g}".replace("-", "−")

@@ -51,7 +51,7 @@ def of_training(rows: list[Row], settings: Row) -> dict[str, Any]:
     is_rl = "algorithm" in settings
     few = max(1, len(steps) // 10)
     name, title, form = ("accuracy", "In training", ".1%") if is_rl else ("loss", "Loss", ".3g")
-    if values := [row[name] for row in steps if row.get(name) is not None]:
+    if len(values := [row[name] for row in steps if row.get(name) is not None]) > 1:
         change = f"{mean(values[:few]):{form}} → {mean(values[-few:]):{form}}"
         figures.append((title, change, f"over the first and last {few:,} of {len(steps):,} steps"))
 
@@ -60,7 +60,8 @@ def of_training(rows: list[Row], settings: Row) -> dict[str, Any]:
     figures.append(("Time", _duration(sum(phases.values())), about))
 
     episodes = sum(count for name, count in total.items() if name.startswith("end_"))
-    cost = Counter(training_episodes=episodes, held_out_episodes=total["eval_questions"])
+    held_out = sum(count for name, count in total.items() if name.startswith("eval_end_"))
+    cost = Counter(training_episodes=episodes, held_out_episodes=held_out)
     cost["trained_tokens"] = total["trained_tokens"]
     for name, count in total.items():
         service = name.removeprefix("eval_")
@@ -74,12 +75,14 @@ def _warnings(steps: list[Row], total: Mapping[str, float], episodes: int) -> li
     unjudged = sum(count for name, count in total.items() if name.startswith("unjudged_"))
     unjudged /= max(1, unjudged + total["turns"])
     gap = max((row.get("sampler_gap") or 0 for row in steps), default=0)
+    lost = total["eval_end_failed"]
     overlong = total["overlong_turns"]
     dropped = total["non_finite_updates"]
 
     checks = [
         (flat > 0.5, f"{flat:.0%} of pools were flat, and taught nothing: too easy or too hard."),
         (void > 0.02, f"{void:.0%} of episodes were void, as a service failed."),
+        (lost, f"{lost:,} held-out episodes were void, as a service failed."),
         (unjudged > 0.02, f"{unjudged:.0%} of turns were unjudged, and not trained on."),
         (gap > 0.1, f"The sampler gap reached {gap:.2g} in log π: lag, or a fault of the sampler."),
         (overlong, f"{overlong:,} turns were over --max-context, and not trained on."),

@@ -37,8 +37,8 @@ const [run] = await unpack(packedRun);
 const isTraining = "metrics" in run;
 
 // A set of episodes by its name. Each row gets its `full` record, if the report had room for it.
-async function openSet(name) {
-  const index = Math.max(0, run.sets.findIndex(set => set.name === name));
+async function openSet(name = run.sets[0].name) {
+  const index = run.sets.findIndex(set => set.name === name);
   const set = run.sets[index];
   set.opened ??= unpack(packedSets[index]).then(records => {
     const full = new Map(records);
@@ -253,7 +253,8 @@ function tally(rows) {
 function listing(set, state) {
   const found = set.rows.filter(row => matches(row, state));
   found.sort((a, b) => (b.id === state.search.trim()) - (a.id === state.search.trim()));  // that very id first
-  const start = PAGE_SIZE * state.page;
+  const page = Math.max(0, Math.min(+state.page || 0, Math.ceil(found.length / PAGE_SIZE) - 1));
+  const start = PAGE_SIZE * page;
   const shown = found.slice(start, start + PAGE_SIZE);
 
   const item = row => make("li", {},
@@ -269,8 +270,8 @@ function listing(set, state) {
     nodes: [
       make("ul", {class: "episodes"}, shown.map(item)),
       make("nav", {"aria-label": "Pages"},
-        start > 0 && link({...state, page: state.page - 1}, "Previous page"),
-        start + PAGE_SIZE < found.length && link({...state, page: +state.page + 1}, "Next page"),
+        start > 0 && link({...state, page: page - 1}, "Previous page"),
+        start + PAGE_SIZE < found.length && link({...state, page: page + 1}, "Next page"),
       ),
     ],
   };
@@ -278,9 +279,9 @@ function listing(set, state) {
 
 function leftOut(set) {
   const full = set.rows.filter(row => row.full).length;
-  const order = run.paired.includes(set.name) ? "wrong ones first" : "the first groups";
+  const order = set.name.startsWith("episodes/") ? "the first groups" : "wrong ones first";
   return [
-    isTraining && "This report has the first and last evaluation, and a spread of steps; held-out/ and episodes/ have all. ",
+    isTraining && "This report has only a spread of steps; the run's folder has them all. ",
     full < set.rows.length
       ? `It has room for ${count(full)} of these episodes in full, ${order}. The others' turns can't be read or searched here. `
       : "All of these episodes are here in full. ",
@@ -371,30 +372,31 @@ function scoring(turn) {
   const lines = [
     turn.rubric !== null && [`r_rubric = ${+turn.rubric.toFixed(4)}`, reasons.map(reason => `\n    ${reason}`), "\n"],
     turn.arithmetic.join("\n") || "It has no reward, so it is in no pool and is not trained on.",
-    turn.arithmetic.length === 1 && `\nA = ${short(turn.advantage)}, by your own rule`,
   ];
   return box(lines);
 }
 
 function showTurn(turn, previous, episode) {
-  const lost = episode.facts.flatMap(([[, gold], events]) => (
-    events.filter(([index, , what]) => index === turn.index && !["found", "kept"].includes(what))
-      .map(([, , what, instead]) => `Gold fact ${what}: ${gold}` + (instead && `. It now says: ${instead}`))
-  ));
+  const isLoss = event => event.turn === turn.index && !["found", "kept"].includes(event.what);
+  const lost = episode.facts.flatMap(fact => fact.events.filter(isLoss).map(({what, instead}) => (
+    `Gold fact ${what}: ${fact.answer}` + (instead ? `. It now says: ${instead}` : "")
+  )));
+  const readsFirst = turn.role === "reader";  // rag's results are its input
   const prompt = turn.prompt.map(n => episode.messages[n]).map(([role, text]) => [faint(role), box(text)]);
 
-  return make("section", {class: turn.summary ? "turn summarises" : "turn", "data-turn": turn.index},
+  return make("section", {class: turn.summary ? "turn summarises" : "turn", "data-turn": turn.index, tabindex: -1},
     make("h3", {}, `Round ${turn.round} · ${turn.role}`,
       turn.malformed && make("span", {class: "wrong"}, " · malformed"),
       turn.retries && faint(` · try ${turn.retries + 1}`),
       turn.reward !== null && [" · ", make("span", {class: pushed(turn)}, `A ${signed(turn.advantage)}`)],
     ),
+    readsFirst && results(turn),
     turn.thinking && folded(`Thinking, ${count(turn.thinking.length)} characters`, box(turn.thinking)),
     turn.rest && paragraph(turn.rest),
     turn.summary && make("p", {class: "text diff"}, diff(previous, turn.summary)),
     turn.unsupported.length && make("p", {class: "wrong"}, "Not in its prompt: ", turn.unsupported.join(", ")),
     turn.action && calls(turn.action),
-    results(turn),
+    !readsFirst && results(turn),
     lost.map(text => make("p", {class: "warning"}, text)),
     scoring(turn),
     folded("Prompt and whole reply", prompt, faint("reply"), box(turn.response)),
@@ -416,7 +418,7 @@ function showTurns(episode) {
 // "found in round 1, kept in rounds 1–3, dropped in round 4"
 function story(events) {
   const spans = [];
-  for (const [, round, what] of events) {
+  for (const {round, what} of events) {
     if (spans.at(-1)?.what !== what) spans.push({what, from: round});
     spans.at(-1).to = round;
   }
@@ -435,7 +437,7 @@ function showOutcome(set, row) {
     return [head, paragraph(`This report had no room for its turns. It is line ${count(row.n + 1)} of ${file}.`)];
   }
 
-  const facts = episode.facts.map(([[query, answer], events]) => [[query && faint(query, " → "), answer], story(events)]);
+  const facts = episode.facts.map(({query, answer, events}) => [[query && faint(query, " → "), answer], story(events)]);
   return [
     head,
     episode.error && make("p", {class: "warning"}, episode.error),
@@ -456,7 +458,7 @@ function group(set, chosen) {
     const turns = row.full?.turns.filter(turn => turn.advantage !== null) ?? [];
     const cells = turns.map(turn => make("td", {class: pushed(turn)},
       link({...address, turn: turn.index},
-        turn.role, make("br", {}), turn.reward === null ? "unjudged" : `r ${short(turn.reward)}, A ${signed(turn.advantage)}`,
+        turn.role, make("br", {}), turn.reward === null ? "no reward" : `r ${short(turn.reward)}, A ${signed(turn.advantage)}`,
       ),
     ));
     return [row === chosen ? make("b", {}, `${name} (this)`) : link(address, name), ...cells];
@@ -469,12 +471,11 @@ async function episode(state) {
   const row = set.rows[state.row];
   if (!row) return paragraph("This report has no such episode.");
 
-  const isPaired = run.paired.length > 1 && run.paired.includes(set.name);
   return [
     paragraph(
       link({view: "episodes", set: set.name}, setTitle(set.name)),
       ` · id ${row.id}`,
-      isPaired && [" · ", link({view: "sides", id: row.id, ...partners(set.name)}, "side by side")],
+      alike(set.name) && [" · ", link({view: "sides", row: row.n, ...partners(set.name)}, "side by side")],
     ),
     make("h2", {class: "text"}, row.full?.question ?? row.question),
     showOutcome(set, row),
@@ -485,9 +486,12 @@ async function episode(state) {
 
 // ---------------------------------------------------------------- Side by side
 
+// The sets that have the same questions as this one, row for row.
+const alike = name => run.alike.find(names => names.includes(name));
+
 function partners(name) {
-  const first = run.paired[0];
-  return {left: first, right: name && name !== first ? name : run.paired.at(-1)};
+  const [first, ...others] = alike(name);
+  return {left: first, right: name === first ? others.at(-1) : name};
 }
 
 // The turns with which both episodes begin are folded away, so that each side opens where they part.
@@ -510,32 +514,30 @@ function showPair(sets, rows) {
 }
 
 async function sides(given) {
-  const state = {...partners(), ...given};
+  const state = {view: "sides", left: alike(given.left) ? given.left : run.alike[0][0]};
+  state.right = alike(state.left).findLast(name => name !== state.left);
+  if (alike(state.left).includes(given.right)) state.right = given.right;
   const left = await openSet(state.left);
   const right = await openSet(state.right);
 
-  // Each question's first try on each side.
-  const firsts = set => new Map(set.rows.toReversed().map(row => [row.id, row]));
-  const others = firsts(right);
-  const all = [...firsts(left).values()].map(row => [row, others.get(row.id)]).sort(([a], [b]) => a.n - b.n);
-  const pairs = all.filter(([a, b]) => a.question === b?.question);
-  const offered = pairs.filter(([a, b]) => (a.full && b.full) || a.id === state.id);
-  const pair = offered.find(([a]) => a.id === (state.id ?? run.example[0])) ?? offered[0];
-  state.id = pair?.[0].id;
+  const pairs = left.rows.map(row => [row, right.rows[row.n]]);
+  state.row = given.row ?? run.turned[state.left][0] ?? 0;
+  const offered = pairs.filter(([a, b]) => (a.full && b.full) || a.n === +state.row);
 
   const turned = (from, to) => count(pairs.filter(([a, b]) => verdict(a) === from && verdict(b) === to).length);
-  const option = ([a, b]) => [a.id, `${verdict(a)} → ${verdict(b)} · ${a.id}: ${a.question.slice(0, 70)}`];
-  const sets = run.paired.map(name => [name, setTitle(name)]);
+  const option = ([a, b]) => [a.n, `${verdict(a)} → ${verdict(b)} · ${a.id}: ${a.question.slice(0, 70)}`];
+  const titled = names => names.map(name => [name, setTitle(name)]);
   return [
     make("div", {class: "controls"},
-      sets.length > 2 && [choice(state, "left", "Left", sets), choice(state, "right", "Right", sets)],
-      choice(state, "id", "Question", offered.map(option)),
+      !isTraining && choice(state, "left", "Left", titled(run.alike.flat())),
+      !isTraining && choice(state, "right", "Right", titled(alike(state.left))),
+      choice(state, "row", "Question", offered.map(option)),
     ),
     paragraph(faint(
-      `Of ${count(pairs.length)} questions, ${turned("wrong", "right")} went from wrong to right, `,
+      `Of ${count(pairs.length)} episodes, ${turned("wrong", "right")} went from wrong to right, `,
       `and ${turned("right", "wrong")} from right to wrong. ${count(offered.length)} are offered here.`,
     )),
-    pair && showPair([left, right], pair),
+    pairs[state.row] ? showPair([left, right], pairs[state.row]) : paragraph("This report has no such episode."),
   ];
 }
 
@@ -544,34 +546,47 @@ async function sides(given) {
 const TABS = {
   overview: "Overview",
   ...(run.sets.length && {episodes: "Episodes"}),
-  ...(run.paired.length > 1 && {sides: isTraining ? "Before and after" : "Side by side"}),
+  ...(run.alike.length && {sides: isTraining ? "Before and after" : "Side by side"}),
 };
-const VIEWS = new Map(Object.entries({overview, episodes, episode, sides}));
+const VIEWS = {overview, episodes, episode, sides};
+const places = new Map();  // how far down the reader was at each address that they have left
+
+async function content(state) {
+  // A report is written again at each checkpoint, and may then hold other steps.
+  const gone = [state.set, state.left, state.right].find(name => name && !run.sets.some(set => set.name === name));
+  if (gone) return paragraph(`This report does not hold ${gone} now. The run's folder has its episodes.`);
+  return VIEWS[state.view](state);
+}
 
 async function render(event) {
   const address = location.hash;
   const state = Object.fromEntries(new URLSearchParams(address.slice(1)));
-  const view = VIEWS.has(state.view) && run.sets.length ? state.view : "overview";
-  const content = await VIEWS.get(view)(state);
+  const isKnown = Object.keys(TABS).includes(state.view === "episode" ? "episodes" : state.view);
+  if (!isKnown) state.view = "overview";
+  if (event) places.set(event.oldURL, scrollY);
+
+  const view = await content(state);
   if (address !== location.hash) return;  // the reader has moved on meanwhile
 
   const tabs = Object.entries(TABS).map(([name, title]) => link({view: name}, title));
-  tabs[Object.keys(TABS).indexOf(view)]?.setAttribute("aria-current", "page");
+  tabs[Object.keys(TABS).indexOf(state.view)]?.setAttribute("aria-current", "page");
 
   const main = document.querySelector("main");
   const control = document.activeElement.id;
   document.querySelector("nav").replaceChildren(...tabs);
-  main.replaceChildren(make("div", {}, content));
+  main.replaceChildren(make("div", {}, view));
   main.dataset.address = address;
 
-  // The keyboard stays on its control, or else goes on from the top of the new view.
-  if (event) (document.getElementById(control) ?? main).focus({preventScroll: true});
-  if (!control) scrollTo(0, 0);
-  main.querySelector(`[data-turn="${+state.turn}"]`)?.scrollIntoView();
+  // The keyboard stays on its control, or else goes on from what the address points to.
+  const turn = main.querySelector(`[data-turn="${+state.turn}"]`);
+  if (event) (document.getElementById(control) ?? turn ?? main).focus({preventScroll: true});
+  if (turn) turn.scrollIntoView();
+  else if (!control) scrollTo(0, places.get(location.href) ?? 0);
 }
 
 const kind = run.comparison ? "comparison" : run.settings.algorithm ?? (isTraining ? "SFT" : run.settings.agent);
 document.title = `${run.name}: ${kind}`;
 document.querySelector("h1").textContent = document.title;
+history.scrollRestoration = "manual";
 addEventListener("hashchange", render);
 render();

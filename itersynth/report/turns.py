@@ -2,16 +2,20 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 from itersynth.episode import Episode, Message, Question, Turn
+from itersynth.files.text import CJK
 from itersynth.judge import Fact, gold_facts
-from itersynth.matching import keeps, mentions, names_and_numbers, normalise, shows
+from itersynth.matching import LONGEST_NAME, keeps, mentions, names_and_numbers, normalise, shows
 from itersynth.parsing import split_thinking, tagged
 from itersynth.prompts import TRIMMED, defuse
 
 ENDS = 100  # of a longer episode, so many turns from each end
+NAME = re.compile(rf"(?<=\S )[A-Z]\w+|\d+|[{CJK}]")  # Chinese has no capitals to go by
 SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|[\n。！？；]")
 
 
@@ -35,7 +39,7 @@ def in_full(episode: Episode, arithmetic: Mapping[int, list[str]]) -> dict[str, 
     return _fields(episode, "answer error judge_reply sources") | {
         "question": episode.question.text,
         "gold": episode.question.answers,
-        "facts": [[fact[0], list(_history(fact, episode, results))] for fact in facts],
+        "facts": [_history(fact, episode, results) for fact in facts],
         "turns": shown,
         "messages": list(messages),
     }
@@ -52,16 +56,21 @@ def _results(observation: str, turns: list[Turn]) -> tuple[str, str]:
     if any(text in prompt for prompt in prompts):
         return text, ""
 
-    cut = "\0".join(prompt.rpartition(TRIMMED)[0] for prompt in prompts)
-    length = bisect_left(range(len(text)), True, key=lambda n: text[: n + 1] not in cut)
+    length = max(_before_the_cut(text, prompt) for prompt in prompts)
     return text[:length], text[length:]
+
+
+def _before_the_cut(text: str, prompt: str) -> int:
+    """How much of the text's beginning the prompt has, up to its mark of trimmed results."""
+    kept = prompt.rpartition(TRIMMED)[0].rpartition("<results>\n")[2]
+    return bisect_left(range(len(text)), True, key=lambda n: text[: n + 1] not in kept)
 
 
 def _reply(turn: Turn) -> dict[str, Any]:
     """Its thinking, what it says beside its summary and action, and what it made up."""
     thinking, rest = split_thinking(turn.response)
-    for tag in ("summary", "report", "tool_call", "answer") * (not turn.malformed):
-        if element := tagged(rest, tag):
+    for tag in ("summary", "report", "tool_call", "answer"):
+        if not turn.malformed and (element := tagged(rest, tag)):
             start = rest.rfind(f"<{tag}>", 0, element.start)
             rest = f"{rest[: max(start, 0)]}\n{rest[element.end :]}".strip()
 
@@ -70,25 +79,22 @@ def _reply(turn: Turn) -> dict[str, Any]:
     return {"thinking": thinking, "rest": rest, "unsupported": unsupported}
 
 
-def _history(
-    fact: Fact, episode: Episode, results: list[tuple[str, str]]
-) -> Iterator[tuple[int, int, str, str]]:
-    """Each turn at which something became of it: its index and round, what, and any new words."""
-    source = ""  # the text that last carried the fact to the model
+def _history(fact: Fact, episode: Episode, results: list[tuple[str, str]]) -> dict[str, Any]:
+    """Each turn at which something became of the fact."""
+    events = []
+    source = ""  # the text that last carried it to the model
     for i, (turn, t) in enumerate(zip(episode.turns, episode.round_numbers(), strict=True)):
         if source and turn.summary:
-            if _holds(turn.summary, fact):
-                yield i, t, "kept", ""
-                source = turn.summary
-            else:
-                instead = _instead(fact, episode.question, source, turn.summary)
-                yield i, t, "altered" if instead else "dropped", instead
-                source = ""
+            instead = _instead(fact, episode.question, source, turn.summary)
+            what = "altered" if instead else "kept" if _holds(turn.summary, fact) else "dropped"
+            events.append({"turn": i, "round": t, "what": what, "instead": instead})
+            source = turn.summary if what == "kept" else ""
 
         if not source and any(shows(turn.observation, hop) for hop in fact):
             seen = results[i][0]
             source = seen if any(shows(seen, hop) for hop in fact) else ""
-            yield i, t, "found" if source else "trimmed", ""
+            events.append({"turn": i, "round": t, "what": "found" if source else "trimmed"})
+    return {"query": fact[0].queries[0], "answer": fact[0].answer, "events": events}
 
 
 def _holds(text: str, fact: Fact) -> bool:
@@ -96,17 +102,28 @@ def _holds(text: str, fact: Fact) -> bool:
 
 
 def _instead(fact: Fact, question: Question, source: str, summary: str) -> str:
-    """A sentence of the summary that is about the same thing as one that stated the fact."""
-    hop = fact[0]
-    asked = _words(hop.query or question.text)
-    for stated in SENTENCE_END.split(source):
-        # Its subject is in the words that it shares with the query or, failing that, in the rest.
-        words = _words(stated)
-        subject = words & asked if len(words & asked) > 1 else words - _words(hop.answer)
-        if subject and _holds(stated, fact):
-            for sentence in SENTENCE_END.split(summary):
-                if subject < _words(sentence):
-                    return sentence
+    """A sentence of the summary about the fact's subject, with another name or number in it."""
+    query = fact[0].queries[0]
+    if len(fact[0].answer.split()) > LONGEST_NAME:  # a sentence, which may be reworded
+        return ""
+
+    if _holds(summary, fact):
+        # In a chain it also stands as the next subject. So one that quotes the query decides.
+        subjects = [_words(query)]
+        sentences = [s for s in SENTENCE_END.split(summary) if query and mentions(s, query)]
+    else:
+        # Its subject is in the words that it shared with the query or, failing that, in the rest.
+        asked = _words(query or question.text)
+        stated = [_words(s) for s in SENTENCE_END.split(source) if _holds(s, fact)]
+        subjects = [w & asked if len(w & asked) > 1 else w - _words(fact[0].answer) for w in stated]
+        sentences = SENTENCE_END.split(summary)
+
+    if any(_holds(sentence, fact) for sentence in sentences):
+        return ""
+    for subject, sentence in product(subjects, sentences):
+        names = Counter(normalise(" ".join(NAME.findall(sentence))).split())
+        if subject and subject <= _words(sentence) and names - Counter(subject):
+            return sentence
     return ""
 
 

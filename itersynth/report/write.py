@@ -9,8 +9,9 @@ import gzip
 import json
 import sys
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -103,9 +104,10 @@ def _write(
 ) -> None:
     lists = {name: [_row(*line) for line in scan_episodes(path)] for name, path in files.items()}
     trained = [name for name in files if algorithm and name.startswith("episodes/")]
-    run["paired"] = [name for name in files if name not in trained]
-    pairs = _turned([lists[name] for name in run["paired"]])
-    run["example"] = pairs[:1]
+    run["alike"] = _alike({name: lists[name] for name in files if name not in trained})
+    run["turned"] = {}
+    for names in run["alike"]:
+        run["turned"] |= dict.fromkeys(names, _turned(lists[names[0]], lists[names[-1]]))
 
     packed = [_with_lists(run, lists)]
     for n, (name, path) in enumerate(files.items()):
@@ -117,7 +119,7 @@ def _write(
             notes = explain(step, algorithm, run["settings"])
             episodes = enumerate(step)
         else:
-            episodes = _wrong_first(path, lists[name], pairs, asked)
+            episodes = _wrong_first(path, lists[name], run["turned"].get(name, []), asked)
 
         # Each file gets an even share of what is left.
         room = (ROOM - sum(map(len, packed))) // (len(files) - n)
@@ -141,12 +143,18 @@ def _row(offset: int, e: Episode) -> Row:
     return Row(e.question.id, question, gold, answer, e.correct, e.end, e.rounds, offset)
 
 
-def _turned(lists: list[list[Row]]) -> list[str]:
-    """The first few questions that the first list has wrong, and the last one right."""
-    if len(lists) < 2:
-        return []
-    right = {row[:2] for row in lists[-1] if row.correct}
-    return [row.id for row in lists[0] if row.correct is False and row[:2] in right][:PAIRS]
+def _alike(lists: dict[str, list[Row]]) -> list[list[str]]:
+    """The names of the lists that have the same questions, and so can stand side by side."""
+    by_questions = defaultdict(list)
+    for name, rows in lists.items():
+        by_questions[tuple(row[:2] for row in rows)].append(name)
+    return [names for names in by_questions.values() if len(names) > 1]
+
+
+def _turned(first: list[Row], last: list[Row]) -> list[int]:
+    """A few rows that went from wrong to right."""
+    turned = (i for i, row in enumerate(first) if row.correct is False and last[i].correct)
+    return list(islice(turned, PAIRS))
 
 
 def _with_lists(run: dict[str, Any], lists: dict[str, list[Row]]) -> bytes:
@@ -173,10 +181,9 @@ def _with_question(episode: Episode, asked: Mapping[Any, Question]) -> Episode:
 
 
 def _wrong_first(
-    path: Path, rows: list[Row], pairs: list[str], asked: Mapping[Any, Question]
+    path: Path, rows: list[Row], paired: list[int], asked: Mapping[Any, Question]
 ) -> Iterator[tuple[int, Episode]]:
-    """And void ones next. Only the first try of a pair's question comes before them."""
-    paired = {next((i for i, row in enumerate(rows) if row.id == name), -1) for name in pairs}
+    """And void ones next. Only the few `paired` rows come before them."""
     rank = {False: 0, None: 1, True: 2}
     with path.open("rb") as file:
         for i in sorted(range(len(rows)), key=lambda i: (i not in paired, rank[rows[i].correct])):

@@ -98,8 +98,9 @@ def check_signal(episodes: Sequence[Episode], algorithm: Algorithm, cause: str) 
     flat: dict[tuple[str, str], bool] = {}
     for episode in episodes:
         for turn in episode.turns if episode.correct is not None else []:
-            pool = episode.question.id, turn.role
-            flat[pool] = flat.get(pool, True) and not turn.advantage
+            if turn.reward is not None:
+                pool = episode.question.id, turn.role
+                flat[pool] = flat.get(pool, True) and not turn.advantage
 
     row = {"flat_pools": sum(flat.values()) / max(1, len(flat))}
 

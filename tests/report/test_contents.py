@@ -3,9 +3,10 @@
 import base64
 import random
 import re
+from pathlib import Path
 
 import pytest
-from helpers import call, play, report_data, write
+from helpers import call, lines, play, report_data, script, world, write
 
 from itersynth.advantages import ALGORITHMS, Algorithm, assign_advantages
 from itersynth.episode import Episode, Hop, Message, Question, Turn
@@ -18,7 +19,7 @@ from itersynth.rewards import outcome
 from itersynth.run.episodes import to_record
 from itersynth.run.metrics import breakdown, episode_stats
 
-SETTINGS = {"alpha": 0.5, "gamma": 0.9}
+SETTINGS = {"alpha": 0.5, "gamma": 0.9999}
 PAGES = {
     "mill": [
         {"title": "Aldermill", "text": "Aldermill was built by Ines Varga. It has two wheels."}
@@ -43,8 +44,8 @@ def group(rubrics, correct):
 
 def lines_of(episodes, algorithm):
     assign_advantages(episodes, algorithm, **SETTINGS)
-    lines = explain(episodes, algorithm, SETTINGS)
-    return [lines[id(turn)] for episode in episodes for turn in episode.turns]
+    notes = explain(episodes, algorithm, SETTINGS)
+    return [notes[id(turn)] for episode in episodes for turn in episode.turns]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def lines_of(episodes, algorithm):
         # The Synthesizers' rewards are 1.5 and 0.5.
         ("rdpo", "2 synthesizer turns of this question, μ = 1, σ = 0.5", "−1"),
         # All six are 1, 1.5, 1.5, 0, 0.5 and −0.5: μ = 4 / 6, and σ² = 6 / 6 − μ² = 5 / 9.
-        ("rdpo-mixed", "6 turns of this question, μ = 0.6667, σ = 0.7454", "−0.2236"),
+        ("rdpo-mixed", "6 turns of this question, μ = 0.66667, σ = 0.7454", "−0.2236"),
     ],
 )
 def test_the_worked_example(name, pool, advantage):
@@ -73,7 +74,7 @@ def test_every_line_of_arithmetic_is_true(name):
         for line in sum(lines_of(episodes, ALGORITHMS[name]), []):
             if found := re.search(r"= ([-−+×^/()\d.e ]+) = (\S+)$", line):
                 sums = [side.translate({8722: "-", 215: "*", 94: "**"}) for side in found.groups()]
-                assert eval(sums[0]) == pytest.approx(eval(sums[1]), abs=5e-3), line
+                assert eval(sums[0]) == pytest.approx(eval(sums[1]), abs=2e-3), line
                 checked += 1
     assert checked > 100
 
@@ -83,7 +84,9 @@ def test_a_rule_of_ones_own_is_given_no_pool():
         for turn in (turn for episode in group for turn in episode.turns):
             turn.advantage = turn.reward
 
-    assert lines_of(group([[0]], [True]), Algorithm(outcome, rule=raw)) == [["r = r_acc = 1"]]
+    assert lines_of(group([[0]], [True]), Algorithm(outcome, rule=raw)) == [
+        ["r = r_acc = 1", "A = 1, by your own rule"]
+    ]
 
 
 def summarised(*summaries, question=QUESTION, **settings):
@@ -95,7 +98,8 @@ def summarised(*summaries, question=QUESTION, **settings):
 
 
 def histories(episode):
-    return [[event[1:] for event in events] for _, events in in_full(episode, {})["facts"]]
+    facts = in_full(episode, {})["facts"]
+    return [[(e["round"], e["what"], e.get("instead", "")) for e in f["events"]] for f in facts]
 
 
 def test_a_fact_is_followed_through_the_summaries():
@@ -117,6 +121,21 @@ def test_a_fact_is_followed_through_the_summaries():
     ]
 
 
+@pytest.mark.parametrize(
+    ("summary", "what"),
+    [
+        ("Who built Aldermill: Otto Berg. Ines Varga was born.", "altered"),
+        ("Who built Aldermill: Aldermill.", "altered"),
+        ("Otto Berg built Aldermill.", "altered"),
+        ("I still don't know who built Aldermill.", "dropped"),
+        ("Tried: who built Aldermill. It was Ines Varga.", "kept"),
+        ("Aldermill was built in 1790. Its builder is Ines Varga.", "kept"),
+    ],
+)
+def test_what_counts_as_altered(summary, what):
+    assert histories(summarised(summary))[0][1][1] == what
+
+
 def test_an_answer_alone_is_followed_too():
     episode = summarised("-", "Born in 1815.", "Born in 1851.", question=QUESTION._replace(hops=()))
     assert histories(episode) == [
@@ -134,7 +153,7 @@ def test_results_are_split_where_the_prompt_cut_them(agent):
     question = QUESTION._replace(hops=())
 
     whole = in_full(play(replies, question, **settings), {})
-    assert whole["turns"][0]["unseen"] == "" and whole["facts"][0][1][0][2] == "found"
+    assert whole["turns"][0]["unseen"] == "" and whole["facts"][0]["events"][0]["what"] == "found"
 
     if agent != "react":  # which trims nothing: its context is full
         episode = play(replies, question, max_context=800, **settings)
@@ -158,6 +177,7 @@ def test_text_outside_the_tags_is_kept():
     [
         ({"flat_pools": 0.8}, "80% of pools were flat"),
         ({"end_failed": 25}, "20% of episodes were void"),
+        ({"eval_end_failed": 2}, "2 held-out episodes were void"),
         ({"unjudged_planner": 100}, "10% of turns were unjudged"),
         ({"sampler_gap": 0.2}, "sampler gap reached 0.2"),
     ],
@@ -199,3 +219,16 @@ def test_what_does_not_fit_is_still_listed_and_wrong_ones_go_first(tmp_path, mon
     assert [row[0] for row in run["sets"][0]["rows"]] == list(map(str, range(300)))
     assert run["cut_at"] == 64 and (tmp_path / "report.html").stat().st_size < 80_000 + 40_000
     assert list(full)[:29] == list(range(11, 300, 10)) and 1 not in full and 29 < len(full) < 100
+
+
+def test_only_runs_on_the_same_questions_stand_side_by_side(tmp_path):
+    questions = lines(Path(world()[1]))
+    for name, some in {"a": questions[:2], "b": questions[2:4]}.items():
+        (tmp_path / name).mkdir()
+        write(tmp_path / name / "dev.jsonl", some)
+    data = "--data", tmp_path / "a/dev.jsonl", tmp_path / "b/dev.jsonl", *world()[2:]
+    script("eval", "--model", "teacher", "--agent", "direct", "react", *data, "--out", tmp_path)
+
+    run, _ = report_data(tmp_path)
+    assert run["alike"] == [[f"{name}-dev-direct", f"{name}-dev-react"] for name in "ab"]
+    assert run["turned"]["b-dev-react"] == [0, 1] and "| a/dev | direct |" in run["comparison"]

@@ -205,7 +205,7 @@ def test_before_and_after(reader, runs):
         )
 
     check((turned or [(before[0], after[0])])[0])
-    reader.choose("id", before[7]["question_id"])
+    reader.choose("row", "7")
     check((before[7], after[7]))
 
 
@@ -237,6 +237,21 @@ def test_finding_an_episode_and_coming_back(reader, runs):
     assert reader.listed() == ids[50:]
 
 
+def test_a_link_to_a_step_that_is_gone_opens_no_other(reader, runs):
+    text = reader.open(runs / "default", "view=episode&set=held-out/step-1&row=0")
+    assert text.startswith("This report does not hold held-out/step-1")
+
+
+def test_back_returns_to_the_same_place_in_the_list(reader, runs):
+    reader.open(runs / "default", "view=episodes")
+    link = reader.page.locator("li > a").nth(40)
+    link.click()
+    reader.text()
+    reader.page.go_back()
+    reader.text()
+    expect(link).to_be_in_viewport()
+
+
 def test_a_comparison_of_agents(reader, runs):
     text = reader.open(runs / "agents")
     accuracy = json.loads((runs / "agents/world-itersynth/summary.json").read_text())["accuracy"]
@@ -262,7 +277,11 @@ def test_text_stays_text(reader, runs):
     # In the question, the answer twice, the words beside the call, and the results.
     assert reader.open(runs / "scripted", "view=episode&row=0").count(MARKUP) == 5
     assert reader.open(runs / "scripted", "view=episodes").count(MARKUP) == 2
-    for address in ["view=constructor", "view=episode&row=9&turn=%22]", f"view=sides&id={MARKUP}"]:
+    for address in [
+        "view=constructor",
+        "view=episode&row=9&turn=%22]",
+        f"view=episodes&set={MARKUP}",
+    ]:
         reader.open(runs / "scripted", address)
     assert reader.page.locator("img").count() == 0
 
