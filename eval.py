@@ -52,12 +52,12 @@ def run(given: dict[str, Any]) -> str:
 
 
 def compare(runs: list[EvalFlags]) -> None:
-    several_models = len({(s.model, s.api_model) for s in runs}) > 1
-    names = [Path(s.data or "world").stem for s in runs]
+    data = short_names([Path(s.data or "world").with_suffix("").parts for s in runs])
+    models = short_names([(s.model, s.api_model) if s.api_model else (s.model,) for s in runs])
     folders = []
-    for s, name in zip(runs, names, strict=True):
-        model = re.sub(r"[^\w.]+", "-", f" {s.api_model or s.model}").rstrip("-")[-100:]
-        folders.append(Path(s.out, f"{name}-{s.agent}{model * several_models}"))
+    for s, name, model in zip(runs, data, models, strict=True):
+        parts = [name, s.agent, model[-100:]] if len(set(models)) > 1 else [name, s.agent]
+        folders.append(Path(s.out, "-".join(re.sub(r"[/\\:]+", "-", part) for part in parts)))
     if len(set(folders)) < len(runs):
         raise UserError("two --data files, two agents or two models have the same name")
 
@@ -71,12 +71,12 @@ def compare(runs: list[EvalFlags]) -> None:
             loaded.clear()
         summary = collect(replace(settings, out=str(folders[i])), questions[i], loaded=loaded)
 
-        first = names.index(names[i])  # the first row on the same questions
+        first = data.index(data[i])  # the first row on the same questions
         pair = (read_episodes(folders[n] / "episodes.jsonl") for n in (first, i))
         points = [100 * share for share in paired_difference(*pair)]
         difference = "{:+.1f} ({:+.1f} to {:+.1f})".format(*points) if i != first else ""
         tokens = summary["prompt_tokens"] + summary["response_tokens"]
-        table += ROW.format(names[i], tokens, difference, **summary)
+        table += ROW.format(data[i], tokens, difference, **summary | {"model": models[i]})
         if summary["tools"] or not i:
             used = summary | {"tools": ", ".join(summary["tools"]) or "none"}
 
@@ -90,7 +90,15 @@ def compare(runs: list[EvalFlags]) -> None:
     ranks.print(f"Wrote {out / 'comparison.md'} and report.html")
 
 
-def models(given: dict[str, Any]) -> list[dict[str, str]]:
+def short_names(paths: list[tuple[str, ...]]) -> list[str]:
+    """The last part of each path, or as many parts as it takes to tell them apart."""
+    length = 1
+    while len({path[-length:] for path in paths}) < len(set(paths)):
+        length += 1
+    return ["/".join(path[-length:]) for path in paths]
+
+
+def each_model(given: dict[str, Any]) -> list[dict[str, str]]:
     """Each --model. Servers take the --api-model names in order, or one server takes them all."""
     listed = [{"model": model} for model in given.get("model", [])] or [{}]
     names = [{"api_model": name} for name in given.get("api_model", [])]
@@ -108,7 +116,9 @@ def models(given: dict[str, Any]) -> list[dict[str, str]]:
 def main() -> None:
     given = parse_flags(EvalFlags, __doc__, FIRST_FLAGS, ("model", "api_model", "data", "agent"))
     choices = [[{name: one} for one in given[name]] for name in ("data", "agent") if name in given]
-    runs = [{**given, **ChainMap(*choice)} for choice in itertools.product(models(given), *choices)]
+    runs = [
+        {**given, **ChainMap(*choice)} for choice in itertools.product(each_model(given), *choices)
+    ]
     if len(runs) == 1:
         run(runs[0])
     else:

@@ -17,7 +17,7 @@ from itersynth.episode import Episode, Question, Turn
 from itersynth.files.errors import ServiceDown, UserError
 from itersynth.files.flags import flag, parse_flags, run_script
 from itersynth.files.storage import write_lines
-from itersynth.matching import hits, mentions
+from itersynth.matching import hits, keeps, mentions
 from itersynth.questions import load_questions, sometimes_solved
 from itersynth.run.collect import collect
 from itersynth.run.episodes import read_episodes
@@ -38,19 +38,26 @@ def show(turn: Turn) -> None:
 
 
 def show_answer(out: Path) -> None:
-    """With the sources that state the answer, or that the question or the last summary names."""
+    """With the sources that state the answer, or that the question or the last summary names.
+
+    If none does, all that it was shown.
+    """
     episode = next(read_episodes(out / "episodes.jsonl"))
-    answer = episode.answer
+    answer = episode.answer or ""
     summaries = [turn.summary for turn in episode.turns if turn.summary]
     named = " ".join([episode.question.text, *summaries[-1:]])
     results = [hit for turn in episode.turns for hit in hits(turn.observation)]
 
     say(f"\nAnswer: {answer or 'none'}")
+    sources = {}
     for title, url in episode.sources or []:
         source = f"{title} ({url})" if url else title
         own = [hit for hit in results if hit.startswith(" ".join(f"- {source}:".split()))]
-        if answer and (mentions(named, title) or any(mentions(hit, answer) for hit in own)):
-            say(f"  Source: {source}")
+        sources[source] = mentions(named, title) or any(keeps(hit, answer) for hit in own)
+
+    bearing = [f"Source: {source}" for source, bears in sources.items() if bears]
+    for line in bearing or [f"Shown: {source}" for source in sources]:
+        say(f"  {line}")
 
 
 def say(text: str) -> None:

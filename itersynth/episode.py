@@ -15,11 +15,16 @@ class Hop(NamedTuple):
     """One gold step of a chain: this query finds this answer in the document with this title.
 
     A hop without a query is a step of reasoning: its answer follows from the hops before it.
+    Further lines of a query rephrase it, for when the first fails.
     """
 
     query: str
     answer: str
     title: str = ""
+
+    @property
+    def queries(self) -> list[str]:
+        return self.query.split("\n")
 
 
 class Question(NamedTuple):

@@ -172,7 +172,7 @@ def _runs(words: list[str]) -> Iterable[tuple[str, ...]]:
 
 def _due(missing: list[Fact], question: Question) -> list[Fact]:
     """The next fact, and any whose query the question gives, as for each side of a comparison."""
-    named = [fact for fact in missing if fact[0].query and mentions(question.text, fact[0].query)]
+    named = [f for f in missing if f[0].query and mentions(question.text, f[0].queries[0])]
     return missing[:1] + named
 
 

@@ -105,7 +105,7 @@ def hits(results: str) -> list[str]:
 
 def shows(results: str, hop: Hop) -> bool:
     """Whether one result holds both the hop's document title and its answer."""
-    wanted = [*hop.answer.split("\n"), *filter(None, [hop.title])]
+    wanted = hop.answer.split("\n") + [hop.title] * bool(WORD.search(hop.title))
     return any(all(mentions(hit, part) for part in wanted) for hit in hits(results))
 
 

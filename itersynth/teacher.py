@@ -60,19 +60,20 @@ class Teacher:
 
             # Each query is asked after the one before it, even if an earlier page happened to show
             # its answer.
-            if before and before.query != hop.query and notes:
+            if before and before.queries[0] != hop.queries[0] and notes:
                 calls = calls[1:]
             at = next((i for i, turn in enumerate(calls) if shows(turn.observation, hop)), None)
+            asked = hop.queries[0]
             if at is None:
                 taken = [turn.action for turn in calls]
                 for action in _attempts(hop, question.text):
                     if action not in taken:
                         return " ".join(notes) or "empty", known, action
-                    notes.append(f"{hop.query}: not found by {action.name}.")
+                    notes.append(f"{asked}: not found by {action.name}.")
                 break
 
             known = " ".join(hop.answer.split())
-            notes.append(f"{hop.query}: {known.removesuffix('.')}.")
+            notes.append(f"{asked}: {known.removesuffix('.')}.")
             calls = calls[at:]
         return " ".join(notes), known, None
 
@@ -82,9 +83,10 @@ def _attempts(hop: Hop, question: str) -> list[Action]:
 
     A student has no gold titles.
     """
-    attempts = [Action("search", {"query": [hop.query]})]
-    if hop.title and hop.title.casefold() in hop.query.casefold():
-        attempts.append(Action("visit", {"url": [hop.title], "goal": hop.query}))
-    if hop.query != question:
-        attempts.append(Action("search", {"query": [f"{hop.query} {question}"]}))
+    queries = hop.queries
+    attempts = [Action("search", {"query": [query]}) for query in queries]
+    if hop.title and hop.title.casefold() in queries[0].casefold():
+        attempts.append(Action("visit", {"url": [hop.title], "goal": queries[0]}))
+    if queries[0] != question:
+        attempts.append(Action("search", {"query": [f"{queries[0]} {question}"]}))
     return attempts

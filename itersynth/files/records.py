@@ -24,9 +24,12 @@ MAX_RECORD = 2**24  # characters in a line or a cell
 MAX_JSON = 2**31  # bytes in a .json file, which has to be parsed in one piece
 HEADER_WITHIN = 20  # rows; a title or notes may stand above the header
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-# One string of Python or JSON, or the end of a record, and the gap to the next where NumPy leaves
-# out the comma.
-LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s*(?=['"{]))?""")
+# NumPy prints a list without commas, and one inside a record as array([…], dtype=object). This
+# finds such a wrapper, or else a string or a closing bracket, and the gap before the next item.
+NUMPY = re.compile(
+    r"""\barray(?=\()|,\s*dtype=[^()]*+"""
+    r"""|('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[})])(\s*(?=['"{]|array\())?"""
+)
 
 Rows = Iterator[tuple[int, dict[str, Any]]]  # (row number, record)
 
@@ -108,8 +111,8 @@ def _open_text(path: Path) -> Iterator[TextIO]:
             yield stack.enter_context(io.TextIOWrapper(next(files, io.BytesIO()), "utf-8-sig"))
             if next(files, None):
                 raise UserError(f"{path} holds several files; unpack it, and join them")
-    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
-        raise UserError(f"{path}: the archive is cut off or damaged ({error})") from None
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
+        raise UserError(f"{path}: cut off, damaged or unreadable ({error})") from None
     except UnicodeDecodeError:
         raise UserError(f"{path}: not UTF-8 text; save it again with the UTF-8 encoding") from None
 
@@ -153,7 +156,14 @@ def _json(path: Path) -> Rows:
             raise UserError(
                 f"{path}: over the limit of {MAX_JSON >> 30} GiB for .json; use .jsonl or .parquet"
             )
-    value = _parse(text, f"{path} (name it .jsonl if it holds a record a line)")
+    if re.match(r"\s*\{.*\}\s*\n\{", text):  # a record a line, as the hub's to_json() writes
+        return json_lines(path)
+
+    value = _parse(text, path)
+    # By default pandas writes {column: {row: cell}}.
+    if isinstance(value, dict) and {type(cells) for cells in value.values()} == {dict}:
+        rows = next(iter(value.values()))
+        value = [{name: cells.get(row) for name, cells in value.items()} for row in rows]
     return _objects(path, enumerate(value if isinstance(value, list) else [value], 1))
 
 
@@ -164,13 +174,13 @@ def lacking(what: str, taken: Iterable[str], record: Iterable[str]) -> str:
 
 def unpacked(cell: Any) -> Any:
     """A table's cell holds a list or a record as text, in JSON's spelling, Python's or NumPy's."""
-    if isinstance(cell, str) and re.match(r"""\s*[\[{][\s\[]*["'{\]]""", cell):
+    if isinstance(cell, str) and re.match(r"""\s*[\[{][\s\[]*(["'{\]]|array\()""", cell):
         with suppress(ValueError, RecursionError):
             return json.loads(cell, parse_float=str)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
             # Without a comma, Python would join the two strings.
-            with_commas = LIST_ITEM.sub(lambda m: m[1] + "," * (m[2] is not None), cell.strip())
-            return ast.literal_eval(with_commas)
+            python = NUMPY.sub(lambda m: (m[1] or "") + "," * (m[2] is not None), cell.strip())
+            return ast.literal_eval(python)
     return cell  # perhaps ordinary text that starts with a bracket
 
 

@@ -1,5 +1,6 @@
 """Chat conversations as SFT data: OpenAI's `messages`, or ShareGPT's `conversations`."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ def as_episodes(path: Path, cache_dir: Path, agent: str, prompts: str) -> Path:
 
 def _holds_conversations(path: Path) -> bool:
     with path.open("rb") as file:  # a line of ours may be past the limit for other files
-        if b'"question_id"' in file.read(100):
+        if re.search(rb'"question_id".*"turns": \[', file.readline(2**20)):
             return False
     _, first = next(read_records(path, COLUMNS), (0, {}))
     return bool(first.keys() & COLUMNS)
@@ -67,6 +68,6 @@ def _turns(record: dict[str, Any]) -> Iterator[Turn]:
         text = join_thinking(*read_message({"content": message.get("value")} | message))
         if tag:
             text = f"<{tag}>\n{text}\n</{tag}>"
-        if role == "assistant":
+        if role == "assistant" and text and message.get("weight") != 0:
             yield Turn("assistant", history, text)
         history = [*history, Message(role, text)]

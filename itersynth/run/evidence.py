@@ -8,6 +8,8 @@ from itersynth.episode import Hop
 from itersynth.files.records import as_text, unpacked
 from itersynth.matching import mentions, normalise
 
+PAGE_TEXTS = ("paragraph_text", "text", "sentences", "content", "contents")
+
 
 def field(record: Mapping[str, Any], name: str) -> Any:
     """FlashRAG keeps all but the question and answer under `metadata`."""
@@ -21,24 +23,37 @@ def pages(record: dict[str, Any]) -> list[tuple[str, list[str]]]:
     steps = _listed(field(record, "question_decomposition"))
     paragraphs = _listed(field(record, "paragraphs"))
     paragraphs = paragraphs or [step.get("support_paragraph") for step in steps]  # MuSiQue's
-    found = [(p["title"], [p["paragraph_text"]]) for p in paragraphs if isinstance(p, dict)]
-    context = _pairs(field(record, "context"))
-    return found or [(title, text) for title, text in context if isinstance(text, list)]
+    context = field(record, "context")
+    listed = [context] if isinstance(context, str) else _pairs(context) or _listed(context)
+    found = map(_page, list(filter(None, paragraphs)) or filter(None, listed))
+    return [(title, sentences) for title, sentences in found if any(sentences)]
+
+
+def _page(page: Any) -> tuple[str, list[str]]:
+    """From its text alone, a pair or a record."""
+    if isinstance(page, dict):
+        name = next((name for name in PAGE_TEXTS if name in page), "")
+        page = page.get("title"), page.get(name)
+    title, text = ("", page) if isinstance(page, str) else page
+    return as_text(title), _listed(text) or [as_text(text)]
 
 
 def gold_hops(record: dict[str, Any], question: str, answers: tuple[str, ...]) -> tuple[Hop, ...]:
     if steps := _listed(field(record, "question_decomposition")):
         return tuple(_decomposition(steps, _listed(field(record, "paragraphs"))))
     if hops := _listed(field(record, "hops")):
-        return tuple(
-            Hop(as_text(h["query"]), as_text(h["answer"]), as_text(h.get("title"))) for h in hops
-        )
+        return tuple(map(_hop, hops))
 
     facts = _pairs(field(record, "supporting_facts"))
     if not (facts and answers):
         return ()
     # The answer follows from the facts by a step of reasoning, be it a name, a choice or a yes.
     return *_supporting(facts, dict(pages(record)), question), Hop("", answers[0])
+
+
+def _hop(hop: dict[str, Any]) -> Hop:
+    queries = "\n".join(map(as_text, _listed(hop["query"]) or [hop["query"] or ""]))
+    return Hop(queries, as_text(hop["answer"]), as_text(hop.get("title")))
 
 
 def _listed(cell: Any) -> list[Any]:
@@ -79,7 +94,9 @@ def _supporting(facts: list[Any], texts: dict[str, list[str]], question: str) ->
     for title, i in facts:
         sentence = texts.get(title, [])[i : i + 1]  # a few published indices are past the end
         left.setdefault(title, []).extend(" ".join(text.split()) for text in sentence)
+    question = " ".join(question.split())  # a query is one line
     seen = question
+    last = ""
 
     def known(title: str) -> tuple[float, int]:
         """The share of its name that has been seen, and then its words in the question."""
@@ -91,9 +108,12 @@ def _supporting(facts: list[Any], texts: dict[str, list[str]], question: str) ->
         title = max(left, key=known)
         name = " ".join(word for word in _name(title) if mentions(seen, word))
         query = name if known(title)[0] >= 0.5 else question
-        sentences = "\n".join(filter(None, left.pop(title))) or title
-        yield Hop(query, sentences, title)
-        seen += f"\n{title}\n{sentences}"
+        # A page may go by another name than the one that led to it. Then those words may find it.
+        rephrased = f"\n{last}" if last and known(title)[0] < 1 else ""
+        sentences = [text for text in left.pop(title) if re.search(r"\w", text)] or [title]
+        yield Hop(query + rephrased, "\n".join(sentences), title)
+        last = " ".join(sentences)
+        seen += f"\n{title}\n{last}"
 
 
 def _name(title: str) -> list[str]:

@@ -17,7 +17,9 @@ from itersynth.files.records import as_text, lacking, read_records, unpacked
 from itersynth.run.evidence import gold_hops
 
 # In each list, the first that a file has is used. Any other column is kept as it is.
-QUESTION_COLUMNS = "question problem prompt query question_text user_input input".split()
+QUESTION_COLUMNS = (
+    "question problem prompt query question_text user_input input instruction".split()
+)
 IDS = "id task_id _id question_id query_id qid".split()
 OTHER_ANSWERS = "reward_model answer_text short_answer short_answers target targets".split()
 # Of these, all are used.
@@ -51,6 +53,10 @@ def read_questions(path: Path, need_answers: bool = True) -> list[Question]:
         if not questions and "answer" in record and (gold := _gold_columns(record)):
             print(f"{path}: the gold is taken from {gold[0]}, not from answer", file=sys.stderr)
 
+        if not questions and len(found := [n for n in QUESTION_COLUMNS if n in record]) > 1:
+            taken = " and ".join(_asked(record))
+            print(f"{path}: of {', '.join(found)}, the question is {taken}", file=sys.stderr)
+
         try:
             question = _question(_decrypted(record), str(len(questions) + 1), need_answers)
         except ValueError as error:
@@ -78,13 +84,13 @@ def read_questions(path: Path, need_answers: bool = True) -> list[Question]:
 
 
 def _question(record: dict[str, Any], default_id: str, need_answers: bool) -> Question:
-    asked = _first(QUESTION_COLUMNS, record)
-    if not (text := _text(record, asked)):
+    asked = _asked(record)
+    if not (text := "\n".join(_text(record, column) for column in asked).strip()):
         raise ValueError(lacking("question text", QUESTION_COLUMNS, record))
 
     usual = ANSWERS if record.keys() & ANSWERS else _first(OTHER_ANSWERS, record)
     gold = _gold_columns(record) or usual
-    answers = tuple(dict.fromkeys(_answers([record.get(name) for name in gold + ALIASES])))
+    answers = tuple(dict.fromkeys(_answers([_cell(record, name) for name in gold + ALIASES])))
     if need_answers and not answers:
         cause = lacking("answer", [*ANSWERS, "ground_truth", *OTHER_ANSWERS], record)
         raise ValueError(f"{cause}. It can be rolled out, but not scored or trained on")
@@ -98,10 +104,24 @@ def _first(names: list[str], record: dict[str, Any]) -> list[str]:
     return [name for name in names if name in record][:1]
 
 
-def _text(record: dict[str, Any], column: list[str]) -> str:
-    cell = unpacked(record[column[0]]) if column else None
+def _asked(record: dict[str, Any]) -> list[str]:
+    """Alpaca's question is in two parts."""
+    column = _first(QUESTION_COLUMNS, record)
+    return ["instruction", "input"] if column == ["input"] and "instruction" in record else column
+
+
+def _cell(record: dict[str, Any], name: str) -> Any:
+    """[1, 2] may be an interval, but under a name in the plural it is two answers."""
+    cell = record.get(name)
+    if name.endswith("s") and isinstance(cell, str) and re.fullmatch(r"\[[-\d., ]+\]", cell):
+        return re.findall(r"-?[\d.]+", cell)
+    return cell
+
+
+def _text(record: dict[str, Any], column: str) -> str:
+    cell = unpacked(record[column])
     if not (isinstance(cell, list) and cell and isinstance(cell[0], dict)):
-        return "" if isinstance(cell, list | dict | None) else as_text(record[column[0]])
+        return "" if isinstance(cell, list | dict | None) else as_text(record[column])
 
     # verl's prompt is a list of messages, often with another agent's instructions in it.
     message, *more = (message["content"] for message in cell if message["role"] == "user")
@@ -120,9 +140,10 @@ def _gold_columns(record: dict[str, Any]) -> list[str]:
 def _answers(cell: Any) -> Iterator[str]:
     cell = unpacked(cell)
     if isinstance(cell, dict):
-        if not cell.keys() & INSIDE:
+        inside = {str(name).lower(): value for name, value in cell.items()}
+        if not inside.keys() & INSIDE:
             raise ValueError("an answer must be text, a number or a list of those")
-        cell = [cell.get(name) for name in INSIDE]
+        cell = [inside.get(name) for name in INSIDE]
 
     if not isinstance(cell, list):
         yield from filter(None, [as_text(cell)])

@@ -1,6 +1,7 @@
 """Any OpenAI-compatible chat server as a policy, teacher, judge or page extractor."""
 
 import json
+import math
 import re
 import sys
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ MODELS_FAULT = re.compile("could not parse region|output limit was reached")
 MIN_REPLY = 128  # tokens; a window with less room than this is full
 MIN_MEASURED = 500  # tokens; a shorter prompt is much of it template, and no window is so small
 OPTIONAL = ("chat_template_kwargs", "top_k", "top_p", "temperature", "seed")
+LIMITS = {"max_tokens", "max_completion_tokens"}
+NO_SYSTEM = "system|developer instruction|roles must alternate"
 A_CALL = '<tool_call>{"name": "search", "arguments": {"query": ["lighthouse"]}}</tool_call>'
 
 # The text, whether it is whole, and the server's counts of tokens.
@@ -157,35 +160,37 @@ class RemotePolicy:
             raise UserError(
                 f"{error}; check the base URL, which usually ends in /v1, and the model's name"
             ) from None
-        if error.status not in (400, 422):
+        if error.status not in (400, 422, 500):
             raise error
 
-        def says(words: str) -> bool:
-            return bool(re.search(rf"(?i)\b({words})\b", error.text))
+        def place(words: str) -> float:
+            found = re.search(rf"(?i)\b({words})\b", error.text)
+            return found.start() if found else math.inf
 
-        named = [name for name in OPTIONAL if name in body and says(name)]
-        if "max_tokens" in body and says("max_completion_tokens"):
-            named.append("max_tokens")
-        # Once a system message has passed, the word means something else, such as a safety system.
-        untried = (
-            body["messages"][0]["role"] == "system" and self.service not in self.services.working
-        )
-        if untried and says("system|roles must alternate"):
-            named.append("the system role")
+        # An error may echo the whole request, so only the first thing that it names is blamed.
+        places = {name: place(name) for name in OPTIONAL if name in body}
+        if "max_tokens" in body:
+            places["max_tokens"] = place("max_completion_tokens")
+        if body["messages"][0]["role"] == "system":
+            places["the system role"] = place(NO_SYSTEM)
+        # And once a request has passed, none of these can be the cause.
+        if self.service in self.services.working:
+            places = {name: at for name, at in places.items() if name in self.refused}
 
-        if named:
-            notice = f"refuses {named[0]}; going on without it" * (named[0] not in self.refused)
-            self.refused.add(named[0])
-        elif says(r"max\w*_tokens") and max_tokens // 2 >= MIN_REPLY:
-            lower = max_tokens // 2
-            notice = f"refuses replies of {max_tokens} tokens; trying {lower}" * (
-                lower < self.reply_cap
-            )
+        limit = math.inf if {*self.extra} & LIMITS else place(r"max\w*tokens")
+        named = min(places, key=places.__getitem__, default="")
+        if named and places[named] < math.inf and (places[named] <= limit or named == "max_tokens"):
+            is_news = named not in self.refused
+            notice = f"refuses {named}; going on without it"
+            self.refused.add(named)
+        elif limit < math.inf and (lower := max_tokens // 2) >= MIN_REPLY:
+            is_news = lower < self.reply_cap
+            notice = f"refuses replies of {max_tokens} tokens; trying {lower}"
             self.reply_cap = min(self.reply_cap, lower)
         else:
             raise error
 
-        if notice:
+        if is_news:
             print(f"The {self.service} server {notice}", file=sys.stderr)
 
 
@@ -225,11 +230,13 @@ def read_message(message: Any) -> tuple[str, str]:
     text = as_text(_text(content, "text"))
 
     # A server's own parser may have taken the call out of the text.
-    for call in message.get("tool_calls") or []:
-        name = call["function"]["name"]
-        arguments = call["function"]["arguments"]
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
+    calls = [call["function"] for call in message.get("tool_calls") or []]
+    for call in filter(None, calls or [message.get("function_call")]):
+        name = call["name"]
+        arguments = call["arguments"]
+        if isinstance(arguments, dict):  # parquet fills in the other calls' arguments, as nulls
+            given = {key: value for key, value in arguments.items() if value is not None}
+            arguments = json.dumps(given, ensure_ascii=False)
         text += as_text(f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>')
     return thinking.replace("</think>", ""), text
 

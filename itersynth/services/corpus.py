@@ -36,7 +36,8 @@ def as_passage(record: dict[str, Any]) -> Passage:
         raise LookupError(lacking("passage", TEXT_COLUMNS, record))
 
     title = as_text(record.get("title"))
-    text = as_text(record[column])
+    cell = record[column]
+    text = " ".join(map(as_text, cell)) if isinstance(cell, list) else as_text(cell)
     # FlashRAG's and Search-R1's form: a title, perhaps in quotes, a newline, and the passage.
     if column.startswith("content") and not title and "\n" in text:
         title, _, text = text.partition("\n")
@@ -52,24 +53,30 @@ def read_corpus(*paths: Path) -> Iterator[Passage]:
                 yield from _pieces(name, text)
             continue
 
-        for row, record in read_records(path, (*TEXT_COLUMNS, "context")):
-            try:
-                own = pages(record) if record.keys() & QUESTION_COLUMNS else []
-                if not own:
-                    yield as_passage(record)
-            except (LookupError, TypeError, ValueError, AttributeError) as error:
-                raise UserError(f"{path}, row {row}: {error}") from None
+        for passage, is_own in _passages(path):
+            if not (is_own and hash(passage) in seen):
+                yield passage
+            if is_own:
+                seen.add(hash(passage))
 
+
+def _passages(path: Path) -> Iterator[tuple[Passage, bool]]:
+    """Each, and whether it came with a question."""
+    for row, record in read_records(path, (*TEXT_COLUMNS, *QUESTION_COLUMNS)):
+        try:
+            is_question = record.keys() & QUESTION_COLUMNS
+            own = pages(record) if is_question else []
             for title, sentences in own:
-                passage = Passage(as_text(title), "", " ".join(map(as_text, sentences)))
-                if hash(passage) not in seen:
-                    seen.add(hash(passage))
-                    yield passage
+                yield Passage(title, "", " ".join(map(as_text, sentences))), True
+            # In a mixed set, some questions have no passage.
+            if not own and (record.keys() & TEXT_COLUMNS or not is_question):
+                yield as_passage(record), False
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise UserError(f"{path}, row {row}: {error}") from None
 
 
 def has_own_passages(questions: Path) -> bool:
-    _, first = next(read_records(questions, QUESTION_COLUMNS), (0, {}))
-    return bool(pages(first))
+    return any(is_own for _, is_own in _passages(questions))
 
 
 def corpus_digest(path: Path) -> str:

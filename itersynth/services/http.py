@@ -25,6 +25,9 @@ T = TypeVar("T")
 MAX_REPLY = 2**25  # bytes
 FIRST_WAIT = 0.5  # seconds before the first retry; each later wait is twice as long
 NO_CREDIT = re.compile("insufficient_quota|not enough credits|insufficient.?balance", re.IGNORECASE)
+PASSING = re.compile("rate.?limit|overload|server.?error|time.?out|unavailable", re.IGNORECASE)
+# llama.cpp answers 500 when a chat template refuses the messages, which no retry will change.
+TEMPLATE = re.compile("role not supported|roles must alternate", re.IGNORECASE)
 LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
 
 
@@ -104,7 +107,7 @@ class Services:
             key = "key" if service in ("search", "visit") else f"key ({service.upper()}_API_KEY)"
             said = redact(f"status {status}: {text}")
             raise Outage(f"{service} refuses; check its {key}, credit and settings: {said}")
-        if status < 500 and status not in (408, 409, 429):
+        if (status < 500 and status not in (408, 409, 429)) or TEMPLATE.search(text):
             raise Rejected(service, status, redact(text))
 
     def _send(
@@ -138,10 +141,11 @@ def _opened(text: str) -> tuple[int, Any]:
     if re.match(r"\s*(<|data:|event:)", text):  # but cut-off JSON is worth another try
         raise TypeError("a page or a stream, and not JSON")
     reply = json.loads(text)
-    if not (isinstance(reply, dict) and (error := reply.get("error"))):
+    if not (isinstance(reply, dict) and (reply.get("error") or reply.get("object") == "error")):
         return 200, reply
-    code = str(error.get("code") if isinstance(error, dict) else "")
-    return int(code) if re.fullmatch(r"[45]\d\d", code) else 400, reply
+
+    code = re.search(r'"code": ?"?([45]\d\d)\b', text)
+    return int(code[1]) if code else 503 if PASSING.search(text) else 400, reply
 
 
 async def _within(seconds: float, work: Callable[..., T], *arguments: Any) -> T:

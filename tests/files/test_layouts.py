@@ -17,7 +17,7 @@ from itersynth.files.storage import read_json, write_json
 from itersynth.run.conversations import as_episodes
 from itersynth.run.episodes import read_episodes
 from itersynth.run.question_files import read_questions
-from itersynth.services.corpus import read_corpus
+from itersynth.services.corpus import has_own_passages, read_corpus
 from itersynth.services.search import Index, build_index
 
 PAGES = {
@@ -284,3 +284,68 @@ def test_a_speaker_that_we_do_not_know_is_refused(tmp_path):
     path = write(tmp_path / "c.jsonl", [{"messages": [{"role": "narrator", "content": "Once."}]}])
     with pytest.raises(UserError, match="row 1.*narrator"):
         as_episodes(path, tmp_path, "react", "full")
+
+
+def test_only_what_the_assistant_should_learn_is_a_sample(tmp_path):
+    old_style = {"name": "search", "arguments": {"query": ["a"], "url": None}}
+    messages = [
+        {"role": "user", "content": "Where?"},
+        {"role": "assistant", "content": "A bad try.", "weight": 0},
+        {"role": "assistant", "content": ""},
+        {"role": "assistant", "content": None, "function_call": old_style},
+    ]
+    path = write(tmp_path / "c.jsonl", [{"question_id": 1, "messages": messages}])
+    (episode,) = read_episodes(as_episodes(path, tmp_path, "react", "full"))
+    assert [turn.response for turn in episode.turns] == [call(query=["a"])]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "answers"),
+    [
+        (
+            "q.csv",
+            "question,answers\nQ,\"{'text': array(['a b', 'c'],\n dtype=object)}\"",
+            ("a b", "c"),
+        ),
+        ("q.csv", "question,answers\nQ,\"['array(x)' 'y, dtype=z']\"", ("array(x)", "y, dtype=z")),
+        ("q.csv", "question,answers\nQ,[1969 1970]", ("1969", "1970")),
+        ("q.csv", 'question,answer\nQ,"[0, 1]"', ("[0, 1]",)),
+        ("q.json", '{"question": "Q", "answer": "a"}\n{"question": "R", "answer": "b"}', ("a",)),
+        ("q.json", '{"question": {"0": "Q", "1": "R"}, "answer": {"0": "a", "1": "b"}}', ("a",)),
+        ("q.jsonl", '{"Question": "Q", "Answer": {"Value": "a", "Aliases": ["b"]}}', ("a", "b")),
+        ("q.jsonl", '{"instruction": "Q", "input": "", "answer": "a"}', ("a",)),
+    ],
+)
+def test_what_pandas_and_the_hub_write(tmp_path, name, text, answers):
+    (tmp_path / name).write_text(text)
+    assert read_questions(tmp_path / name)[0][1:3] == ("Q", answers)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"context": "One. Two."},
+        {"context": ["One. Two."]},
+        {"context": [["T", "One. Two."]]},
+        {"context": [{"title": "T", "text": "One. Two."}]},
+        {"paragraphs": ["One. Two."]},
+        {"paragraphs": [{"title": "T", "sentences": ["One.", " Two."]}]},
+        {"context": "{'title': array(['T']), 'sentences': array([array(['One.', ' Two.'])])}"},
+    ],
+)
+def test_a_questions_own_passages_in_any_shape(tmp_path, own):
+    path = write(tmp_path / "q.jsonl", [{"question": "None?"}, {"question": "Some?"} | own] * 2)
+    assert has_own_passages(path) and [p.text for p in read_corpus(path)] == ["One. Two."]
+
+
+def test_the_teacher_finds_a_page_that_goes_by_another_name(tmp_path):
+    pages = [
+        ["Low Tide (song)", ["Low Tide is a song by Orin Maddock.", ' "']],
+        ["!?", ["Orin Maddock, known as !?, raps.", " He was born in Kessock."]],
+        *([f"Singer {n}", ["Where a singer was born, the singer lives."]] for n in range(8)),
+    ]
+    facts = [["Low Tide (song)", 0], ["Low Tide (song)", 1], ["!?", 1]]
+    record = {"question": "Where was the singer of Low Tide born?", "answer": "Kessock"}
+    data = write(tmp_path / "q.jsonl", [record | {"context": pages, "supporting_facts": facts}])
+    script("eval", "--model", "teacher", "--data", data, "--results", 2, "--out", tmp_path / "out")
+    assert read_json(tmp_path / "out/summary.json")["accuracy"] == 1

@@ -218,7 +218,7 @@ def test_a_number_matches_as_written_and_as_pandas_meant_it(tmp_path):
             "row 1: its prompt or gold evidence",
         ),
         ("a.jsonl", "x" * (MAX_RECORD + 1), "row 1: longer than the limit"),
-        ("a.json", '{"question": "a"}\n{"question": "b"}', "name it .jsonl"),
+        ("a.json", '{"question": "a"} {"question": "b"}', "not valid JSON"),
         ("a.jsonl", "", "no questions"),
         ("a.xlsx", "question", "not an xlsx"),
         ("a.parquet", "question", "not a readable parquet"),

@@ -84,6 +84,10 @@ QUIRKS = {
     "no system role": lambda body, reply: (
         body["messages"][0]["role"] == "system" and refusal(400, "System role not supported")
     ),
+    "said with a 500": lambda body, reply: (
+        body["messages"][0]["role"] == "system" and refusal(500, "System role not supported")
+    ),
+    "a cap by another name": capped("maxOutputTokens must be at most 3000"),
     "streams unless told": lambda body, reply: body.get("stream", True) and (200, b"data: {}\n\n"),
     "a model that ignores the check": lambda body, reply: reply == "OK" and chat_reply(""),
     "thinking that takes the check's whole limit": lambda body, reply: (
@@ -95,6 +99,22 @@ QUIRKS = {
 @pytest.mark.parametrize("name", QUIRKS)
 def test_a_quirk_costs_nothing(evaluate, name):
     assert evaluate(QUIRKS[name]) == (1, 2)
+
+
+def test_an_error_that_echoes_the_request_costs_only_the_field_that_it_names(evaluate):
+    def quirk(body, reply):
+        if "seed" in body:
+            return 422, {"detail": [{"loc": ["body", "seed"], "input": body}]}
+        if "Tarn" in str(body):  # and after a good start, none
+            return 400, {"error": "flagged", "input": body}
+
+    assert evaluate(quirk) == (1, 1)
+    assert all(request.json["temperature"] == 0.6 for request in evaluate.server.requests)
+
+
+def test_a_passing_error_without_a_number_is_retried(evaluate, no_backoff):
+    errors = iter([{"error": {"code": "rate_limit_exceeded"}}, {"object": "error", "code": 503}])
+    assert evaluate(lambda body, reply: next(errors, None)) == (1, 2)
 
 
 def test_the_opening_check_has_a_real_requests_shape(evaluate):
