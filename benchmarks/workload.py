@@ -124,13 +124,15 @@ def alone(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 def measure_machine() -> Machine:
     device = local_device()
     data = torch.ones(2**28, device=device)
-    n = 8192 if device.type == "cuda" else 2048
-    rates = {}
-    for dtype in ("float32", "bfloat16"):
+    large = 8192 if device.type == "cuda" else 2048
+
+    def rate(dtype: str, n: int) -> float:
         a = torch.randn(n, n, device=device).to(getattr(torch, dtype))
-        rates[dtype] = 2 * n**3 / clock(lambda a=a: a @ a, 9)  # type: ignore[misc]
-    best = max(rates, key=rates.__getitem__)
-    return Machine(data.nbytes / clock(data.sum, 9), rates[best], best)
+        return 2 * n**3 / clock(lambda: a @ a, 9)
+
+    # On small matrices first: without the instructions for it, bfloat16 would take minutes.
+    best = max(("float32", "bfloat16"), key=lambda dtype: rate(dtype, large // 4))
+    return Machine(data.nbytes / clock(data.sum, 9), rate(best, large), best)
 
 
 def sizes(config: Config) -> tuple[int, int, int]:

@@ -12,6 +12,7 @@ import glob
 import os
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -184,4 +185,7 @@ def compute_dtype(name: str, device: str = "") -> "torch.dtype":
 
     if name == "auto":
         name = "bfloat16" if (device or local_device().type) == "cuda" else "float32"
+    on_cpu = (device or local_device().type) == "cpu"
+    if name == "bfloat16" and on_cpu and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        warnings.warn("this CPU lacks bfloat16; --dtype float32 is many times faster", stacklevel=1)
     return getattr(torch, name)

@@ -30,7 +30,8 @@ def keep_freed_memory() -> None:
 
 def packed(weight: Any) -> nn.Parameter:
     """A frozen matrix in oneDNN's own layout, into which it is otherwise copied at every use."""
-    pays = weight.numel() >= WORTH_PACKING and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    suited = ("AVX2", "AVX512") if weight.dtype == torch.float32 else ("AVX512",)
+    pays = weight.numel() >= WORTH_PACKING and torch.backends.cpu.get_cpu_capability() in suited
     if not pays or weight.is_mkldnn or weight.ndim > 2:
         return weight
     return nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(weight, 16), requires_grad=False)
