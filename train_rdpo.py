@@ -26,7 +26,7 @@ from itersynth.files.flags import flag, parse_flags, run_script
 from itersynth.files.storage import seed_from
 from itersynth.policy import LocalPolicy, Sampling
 from itersynth.questions import hold_out, load_questions, without
-from itersynth.report.write import write_report
+from itersynth.report.write import is_stale, write_report
 from itersynth.run import diagnosis
 from itersynth.run.build import build_algorithm
 from itersynth.run.first_release import read_anew
@@ -238,7 +238,7 @@ class Training:
                 # Save first, so that a crash in the evaluation costs no training.
                 saved = self.checkpoints.save_if_due(step, s.save_every, s.steps)
                 self.evaluate(step)
-                if saved and step < s.steps:
+                if saved and step < s.steps and self.ranks.on_rank_zero(is_stale, self.log.out):
                     self.report()
         except Outage as error:
             if done:

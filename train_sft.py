@@ -19,7 +19,7 @@ from itersynth.files.flags import flag, parse_flags, run_script
 from itersynth.files.storage import digest, write_lines
 from itersynth.filtering import describe, filter_episodes
 from itersynth.questions import load_questions
-from itersynth.report.write import write_report
+from itersynth.report.write import is_stale, write_report
 from itersynth.run.conversations import as_episodes
 from itersynth.run.episodes import to_record
 from itersynth.run.folder import lock_run_folder
@@ -126,7 +126,8 @@ def run(given: dict[str, Any]) -> Path:
                 lr = s.lr * warm_up(step, math.ceil(s.warmup * steps)) * cosine(step, steps)
                 row = learn(trainer, episodes, lr, window)
             log.write(step, row)
-            if checkpoints.save_if_due(step, s.save_every, steps) and step < steps:
+            saved = checkpoints.save_if_due(step, s.save_every, steps)
+            if saved and step < steps and ranks.on_rank_zero(is_stale, out):
                 ranks.on_rank_zero(write_report, out)
 
         rows = ranks.on_rank_zero(log.rows)

@@ -8,6 +8,7 @@ import base64
 import gzip
 import json
 import sys
+import time
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ from itersynth.run.episodes import parse_episode, read_episodes, scan_episodes
 T = TypeVar("T")
 Overview = tuple[dict[str, Any], dict[str, Path]]  # all but the episodes, and their files by name
 HERE = Path(__file__).parent
+FRESH = 300  # seconds
 STEPS = 6  # whose episodes are shown
 POINTS = 1000  # on a curve
 PAIRS = 5  # questions whose verdict turned, which go first so that both sides have them
@@ -63,6 +65,12 @@ def write_report(
         _write(out / "report.html", run, files, asked, algorithm)
     except Exception as error:
         print(f"warning: could not write {out / 'report.html'}: {error}", file=sys.stderr)
+
+
+def is_stale(out: Path) -> bool:
+    """Whether a run that is under way should write it again. A short one does so at its end."""
+    files = filter(Path.exists, [out / "settings.json", out / "report.html"])
+    return time.time() - max(path.stat().st_mtime for path in files) > FRESH
 
 
 def _overview(out: Path) -> Overview:
