@@ -204,7 +204,10 @@ function curves(state) {
 // eval.py's own table, from its Markdown, with a link to each row's episodes.
 function comparison() {
   const lines = run.comparison.trim().split("\n");
-  const [header, , ...rows] = lines.filter(line => line.startsWith("|")).map(line => line.slice(1, -1).split("|"));
+  const tabled = lines.filter(line => line.startsWith("|")).map(line => line.slice(1, -1).split("|"));
+  // The model and the paired difference come last there, where a narrow screen would hide them.
+  const reordered = c => [c.at(-2), ...c.slice(0, 5), c.at(-1), ...c.slice(5, -2)];
+  const [header, , ...rows] = tabled.map(reordered);
   const linked = rows.map((cells, i) => [link({view: "episodes", set: run.sets[i].name}, "Episodes"), ...cells]);
   return [table(["Open", ...header], linked, "pool"), paragraph(faint(lines.at(-1)))];
 }
