@@ -13,7 +13,7 @@ from itersynth.files.card import locate
 from itersynth.files.errors import UserError
 from itersynth.run.episodes import read_episodes, to_record
 
-LATER = ("exact_match", "f1", "sources", "judge_reply")
+LATER = ("exact_match", "f1", "sources", "judge_reply", "reasons")
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,10 @@ def stored(tmp_path, monkeypatch):
 
 
 def as_first_released(episodes):
-    return [{name: value for name, value in e.items() if name not in LATER} for e in episodes]
+    def older(record):
+        return {name: value for name, value in record.items() if name not in LATER}
+
+    return [older(e) | {"turns": [older(turn) for turn in e["turns"]]} for e in episodes]
 
 
 @pytest.mark.parametrize("name", ["teacher/episodes.jsonl", "rdpo/episodes/step-1.jsonl"])
