@@ -6,11 +6,11 @@ from typing import Any
 
 from experiments.plots import by_seed, interval, minus, plot, table
 from experiments.runs import RUNS, SEEDS, TEACHER, run, score, scored, seeded, summary
-from itersynth.agents import AGENTS
 from itersynth.files.records import json_lines
 from itersynth.files.storage import write_lines
 from itersynth.world import World
 
+AGENTS = ("itersynth", "iterresearch", "react")
 SFT = "train_sft --optimizer muon --batch-size 12 --save-every 0"
 
 

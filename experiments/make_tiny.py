@@ -6,7 +6,7 @@ python -m experiments.make_tiny --out runs/tiny/blank
 
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -107,7 +107,7 @@ class TinyFlags:
     drills: int = flag(8000, "copy drills to write")
 
 
-def make_tokenizer() -> Tokenizer:
+def make_tokenizer(more: Sequence[str] = ()) -> Tokenizer:
     """Byte-level BPE, so any text can be encoded, in which each of the world's words is a single
     token.
     """
@@ -118,6 +118,7 @@ def make_tokenizer() -> Tokenizer:
         *RELATIONS,
         *(f" {relation}" for relation in RELATIONS),
         " of",
+        *more,
     ]
     escaped = (
         "".join(c if c.isalnum() else f"\\x{ord(c):02x}" for c in word)

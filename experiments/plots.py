@@ -6,14 +6,21 @@ from statistics import fmean, stdev
 from typing import Any
 
 import matplotlib.pyplot as plt
-
-T_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571}  # Student's t, by the number of seeds
+import numpy as np
 
 Curves = Mapping[str, Sequence[Sequence[tuple[Any, float]]]]  # label → seed → points
 
 
+def t_95(seeds: int) -> float:
+    """Student's t. With t = √ν · tan θ, the density of θ is proportional to cos^(ν−1) θ."""
+    nu = seeds - 1
+    theta = np.linspace(0, np.pi / 2, 1_000_000)
+    mass = np.cumsum(np.cos(theta) ** (nu - 1))
+    return float(np.sqrt(nu) * np.tan(np.interp(0.95 * mass[-1], mass, theta)))
+
+
 def half_width(values: Sequence[float]) -> float:
-    return T_95[len(values)] * stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0
+    return t_95(len(values)) * stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0
 
 
 def interval(values: Sequence[float], scale: float = 100, digits: int = 1) -> str:

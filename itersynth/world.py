@@ -11,7 +11,8 @@
 Four options make it harder:
 
     --padding   … Seen with Riko of Ivyford.
-    --synonyms  Bako of Ashford: Records say the foe is Lumi of Elmwick.  (and not rival)
+    --synonyms  Bako of Ashford: No rival is on file.
+                Bako of Ashford: Records say the foe is Lumi of Elmwick.
     --replaced  Lumi of Elmwick: Replaced by Zura of Bayford, whose mentor counts.
     --joins     Who is the link of Bako of Ashford's rival and Tora of Oakford's heir?
 
@@ -128,6 +129,8 @@ class World:
             word = SYNONYMS[RELATIONS.index(relation)] if _chance(rng, self.synonyms) else relation
             facts[person, relation] = word, true
             pages.append((person, f"Records say the {word} is {true}."))
+            if word != relation:
+                pages.append((person, f"No {relation} is on file."))
             if rng.random() < self.conflicts:
                 pages.append((person, f"Gossip says the {relation} is {false}."))
         return Community(people, facts, successors, {}), pages

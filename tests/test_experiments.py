@@ -3,12 +3,17 @@
 import pytest
 
 from experiments.algorithms import episodes_needed
-from experiments.plots import interval, minus
+from experiments.plots import interval, minus, t_95
 
 
 def test_an_interval_is_students_t():
     # Mean 0.5, and a sample deviation of 0.1:  4.303 · 0.1 / √3 = 0.248
     assert interval([0.4, 0.5, 0.6]) == "50.0 ± 24.8"
+
+
+@pytest.mark.parametrize(("seeds", "in_the_tables"), [(2, 12.706), (6, 2.571), (31, 2.042)])
+def test_students_t_for_any_number_of_seeds(seeds, in_the_tables):
+    assert t_95(seeds) == pytest.approx(in_the_tables, abs=1e-3)
 
 
 def test_pairing_removes_what_the_seeds_share():
