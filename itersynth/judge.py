@@ -85,6 +85,7 @@ class RuleJudge:
         turn = episode.turns[index]
         found = [fact for fact in history.facts if history.found_at.get(fact, index) < index]
         missing = [fact for fact in history.facts if fact not in found]
+        due = _due(missing, episode.question)
 
         # Hops name every step, so any other move is a miss. With only an answer, we can't tell.
         # A miss scores above a fault of form, so that form still counts in a lost episode.
@@ -102,8 +103,11 @@ class RuleJudge:
             elif runs_on(turn.response):
                 # That is quoted in the next prompt and spoils it. Left free, the habit spreads.
                 checks.append((-1.0, "it writes on after its call"))
-            elif any(_shows(turn, fact) for fact in _due(missing, episode.question)):
+            elif any(_shows(turn, fact) for fact in due):
                 checks.append((1.0, "its results show the next gold fact"))
+            elif any(_asks(turn, fact) for fact in due):
+                # The right search can fail, and that is no fault of whoever made it.
+                checks.append((1.0, "it asks the next gold query"))
             else:
                 # Being new earns nothing. If it did, the Planner would put off answering.
                 checks.append((miss, "its results don't show the next gold fact"))
@@ -178,6 +182,11 @@ def _due(missing: list[Fact], question: Question) -> list[Fact]:
 
 def _shows(turn: Turn, fact: Fact) -> bool:
     return any(shows(turn.observation, hop) for hop in fact)
+
+
+def _asks(turn: Turn, fact: Fact) -> bool:
+    gold = {("search", normalise(query)) for hop in fact if hop.query for query in hop.queries}
+    return bool(gold & _requests(turn))
 
 
 def _mentions(text: str, fact: Fact) -> bool:

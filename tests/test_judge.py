@@ -15,7 +15,7 @@ from itersynth.judge import RuleJudge
 from itersynth.run.question_files import read_questions
 from itersynth.runner import Job, Runner
 from itersynth.settings import Settings
-from itersynth.world import TOWNS, names
+from itersynth.world import TOWNS, World, names
 
 CHAIN = Question("q", "?", ("Cy",), (Hop("boss of Al", "Bo", "Al"), Hop("boss of Bo", "Cy", "Bo")))
 
@@ -58,6 +58,8 @@ ANSWERED = Turn("planner", [], action=Action("answer", {"text": "Cy"}))
         ([FIRST], 1),
         # New, but no one result shows the fact.
         ([searched("weather", "- Al: sunny\n- Bo: rain")], -0.5),
+        ([searched("Boss of Al?", "- Al: sunny")], 1),  # the right search, which fails
+        ([searched("boss of Bo", "- Bo: rain")], -0.5),  # and one that is not yet due
         ([FIRST, FIRST], -1),  # repeated, and finds nothing new
         ([replace(FIRST, response=f"I will look.{call(query='x')}{call(query='y')}\n")], 1),
         # The right call, but it runs on.
@@ -220,3 +222,17 @@ def test_a_hop_of_reasoning_needs_no_search(tmp_path):
     runner = Runner(Settings(model="teacher", corpus=str(corpus)), Ranks())
     (episode,) = runner.run("teacher", [Job(read_questions(data)[0], 0, 0)], rubric=True)
     assert episode.correct and [turn.rubric for turn in episode.turns] == [1, 1, 1]
+
+
+def test_the_teacher_is_not_marked_down_for_a_search_that_fails(tmp_path):
+    options = dict(padding=1, synonyms=0.3, replaced=0.2, joins=0.3)
+    world = World(people=200, min_hops=1, max_hops=4, train=40, test=0, **options).write(tmp_path)
+    corpus = str(world / "corpus.jsonl")
+    runner = Runner(Settings(model="teacher", corpus=corpus, tools=("search",)), Ranks())
+    jobs = [Job(question, 0, 0) for question in read_questions(world / "train.jsonl")]
+    episodes = runner.run(runner.open("model"), jobs, rubric=True)
+
+    plans = [turn for episode in episodes for turn in episode.turns if turn.role == "planner"]
+    assert sum("asks the next gold query" in turn.reasons[0] for turn in plans) > 10
+    # Not all: now and then a page shows a later fact by chance, and the teacher still asks for it.
+    assert sum(turn.rubric == 1 for turn in plans) > 0.95 * len(plans)
