@@ -24,7 +24,7 @@ from itersynth.rewards import composite, r_acc
 
 STEPS = 24
 LR = 1.5e-4  # the bundled model's own; on the validation questions, `grpo` was as good at 4e-4
-SFT_STEPS = 250  # they take as long as an `rdpo` run
+SFT_STEPS = 250  # they take about as long as an `rdpo` run
 ALPHA = 0.5
 NOISE = 0.3  # the share of turns that the noisy judge scores at random
 
@@ -115,7 +115,14 @@ EXPERIMENTS: dict[str, dict[str, Arm]] = {
     "agents": {a: partial(rl, algorithm="grpo", agent=a) for a in ("iterresearch", "react")},
 }
 
-SEEDS = {"pilot": range(101, 105)}
+# In the pilot, both paired differences had a deviation of 1.4 points. With 16 seeds, an interval
+# stays within ±1 point up to a deviation of 1.9.
+SEEDS = {
+    "pilot": range(101, 105),
+    "pools": range(1, 17),
+    "judges": range(1, 13),
+    "agents": range(1, 9),
+}
 
 
 def main() -> None:
