@@ -85,7 +85,6 @@ class RuleJudge:
         turn = episode.turns[index]
         found = [fact for fact in history.facts if history.found_at.get(fact, index) < index]
         missing = [fact for fact in history.facts if fact not in found]
-        due = _due(missing, episode.question)
 
         # Hops name every step, so any other move is a miss. With only an answer, we can't tell.
         # A miss scores above a fault of form, so that form still counts in a lost episode.
@@ -96,6 +95,7 @@ class RuleJudge:
             why = f"it answers with {len(found)} of {len(history.facts)} gold facts found"
             checks.append((miss if missing else 1.0 if found else 0.0, why))
         elif turn.action:
+            due = _due(missing, episode.question)
             if any(history.asked_at.get(request, index) < index for request in _requests(turn)):
                 checks.append((-1.0, "it repeats an earlier request"))
             elif not turn.observation:
