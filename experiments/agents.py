@@ -5,12 +5,11 @@ from statistics import fmean
 from typing import Any
 
 from experiments.plots import by_seed, interval, minus, plot, table
-from experiments.runs import RUNS, SEEDS, TEACHER, run, score, scored, seeded, summary
+from experiments.runs import AGENTS, RUNS, SEEDS, TEACHER, run, score, scored, seeded, summary
 from itersynth.files.records import json_lines
 from itersynth.files.storage import write_lines
 from itersynth.world import World
 
-AGENTS = ("itersynth", "iterresearch", "react")
 SFT = "train_sft --optimizer muon --batch-size 12 --save-every 0"
 
 

@@ -16,13 +16,12 @@ from safetensors.torch import load_file, save_file
 
 import itersynth
 from experiments.make_tiny import make_tokenizer
+from experiments.runs import AGENTS, RUNS
 from itersynth.files.card import CARD, TINY
 from itersynth.files.storage import read_json, write_json, write_lines
 from itersynth.world import SYNONYMS, Record, World
 
-RUNS = Path("runs/claims")
 START = Path(__file__).with_name("start")
-AGENTS = ("itersynth", "iterresearch", "react")
 
 WORLD = World(
     seed=2,

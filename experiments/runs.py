@@ -17,6 +17,7 @@ from itersynth.files.records import json_lines
 from itersynth.files.storage import read_json
 
 RUNS = Path("runs/claims")
+AGENTS = ("itersynth", "iterresearch", "react")
 SEEDS = range(1, 7)
 TEACHER = "rollout --model teacher --prompts brief --results 3"
 

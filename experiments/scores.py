@@ -9,8 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from experiments.hard import RUNS, world_files
-from itersynth.files.storage import write_text
+from experiments.hard import world_files
+from experiments.runs import RUNS
+from itersynth.files.storage import read_json, write_text
 
 RESULTS = Path(__file__).with_name("results")
 
@@ -26,7 +27,7 @@ Scores = dict[str, list[float]]  # arm → a figure for each seed, in order
 
 def read_scores(name: str) -> Scores:
     path = RESULTS / f"{name}.json"
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    return read_json(path) if path.exists() else {}
 
 
 def fill(name: str, arms: Mapping[str, Arm], seeds: Sequence[int]) -> None:
