@@ -59,7 +59,6 @@ class RDPOFlags(TrainFlags, Settings):
     max_staleness: int = flag(0, "steps that a group may be carried over updates", may_change=True)
     turns_per_update: int = flag(0, "split a batch into optimiser steps of this size; 0 is one")
     downsample: bool = flag(False, "EAPO's adaptive downsampling, to a multiple of the ranks")
-    planner_rubric_share: float = flag(1.0, "the other Planner turns get a rubric of 0", high=1)
     # Top-k and top-p would make the sampler a different policy from the one that is trained.
     temperature: float = flag(1.0, "sampling temperature in training", low=1e-3)
     top_k: int = flag(0, "top-k in training; 0 is off")
@@ -107,13 +106,11 @@ class Training:
     def step(self, step: int) -> None:
         s = self.settings
         algorithm = self.algorithm
-        rng = random.Random(seed_from(s.seed, step))
 
         # 1. Roll out: G episodes for each of the step's questions.
         # 2. Judge: each turn gets r_rubric as soon as it ends, and each answer gets r_acc.
         with self.log.timing("rollout"):
             episodes, pace = self.roll_out(step)
-        thin_planner_rubric(episodes, s.planner_rubric_share, rng)  # only an experiment uses this
 
         # 3. Reward: for RDPO,  r_{i,t} = r_acc,i + α · r_rubric,i,t        (rewards.py)
         assign_rewards(episodes, algorithm.reward, s.alpha, s.gamma)
@@ -125,7 +122,7 @@ class Training:
         # 5. Update: every turn is a sample, and the loss is on its response.        (losses.py)
         lr = s.lr * warm_up(step, s.warmup_steps) * decay(step, s.decay_steps)
         with self.log.timing("update"), self.runner.loop.in_background():
-            learned = self.update(episodes, lr, rng)
+            learned = self.update(episodes, lr, random.Random(seed_from(s.seed, step)))
         diagnosis.check_gap(learned["sampler_gap"], pace["lag_mean"], self.trainer.dtype.itemsize)
 
         self.log.store(episodes, "episodes", step)
@@ -269,15 +266,6 @@ def split_questions(settings: RDPOFlags) -> tuple[list[Question], list[Question]
 def trainable_turns(episode: Episode) -> list[Turn]:
     """Those that were judged, and that the model in training wrote."""
     return [turn for turn in episode.turns if turn.reward is not None and turn.response_ids]
-
-
-def thin_planner_rubric(episodes: list[Episode], share: float, rng: random.Random) -> None:
-    """For the experiment on sparsity: only `share` of the Planner's turns keep their score."""
-    for episode in episodes:
-        for turn in episode.turns:
-            if turn.role == "planner" and turn.rubric is not None and rng.random() >= share:
-                turn.rubric = 0.0
-                turn.reasons = ["0: by --planner-rubric-share"]
 
 
 def run(given: dict[str, Any]) -> Path:

@@ -31,7 +31,7 @@ from itersynth.files.flags import checked, dashed, flag
 from itersynth.files.storage import check_format, read_json
 from itersynth.policy import Sampling
 from itersynth.prompts import FULL, WORDINGS
-from itersynth.run.first_release import RETIRED, has_constant_rate
+from itersynth.run.first_release import RETIRED, check_rubric_share, has_constant_rate
 
 Piece = Any  # a stock one's name or, from Python, one of your own: see docs/library.md
 
@@ -278,6 +278,7 @@ def with_config(kind: type[S], given: dict[str, Any]) -> dict[str, Any]:
     check_format(stored, path)
     if stored.get("kind") != kind.__name__:
         raise UserError(f"{path} is not the settings.json of a run of this script")
+    check_rubric_share(stored, path)
 
     # A setting that is newer than the run had, in effect, its default.
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}

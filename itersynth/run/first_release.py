@@ -3,10 +3,20 @@
 from pathlib import Path
 from typing import Any
 
+from itersynth.files.errors import UserError
 from itersynth.files.storage import read_json
 
-# Its RL runs stored these settings, which had no effect on training.
-RETIRED = ("api_model", "repair", "resample_malformed", "resample_unanswered")
+# Its RL runs stored these settings. Only the last could change training.
+RETIRED = "api_model repair resample_malformed resample_unanswered planner_rubric_share".split()
+
+
+def check_rubric_share(before: dict[str, Any], path: Path) -> None:
+    """To ignore it would change the run's rewards."""
+    if before["settings"].get("planner_rubric_share", 1) != 1:
+        raise UserError(
+            f"{path} has --planner-rubric-share, which is now a reward: see CHANGELOG.md. "
+            "Start a new run with that, and with this one's last checkpoint as its model"
+        )
 
 
 def from_first_release(before: dict[str, Any]) -> bool:

@@ -24,6 +24,7 @@ from itersynth.files.storage import (
     write_json,
 )
 from itersynth.run.fingerprint import running
+from itersynth.run.first_release import check_rubric_share
 from itersynth.run.pieces import stored
 from itersynth.settings import ModelFlags
 
@@ -103,6 +104,7 @@ def _enter(
         check_format(before, out)
         if before.get("kind") != now["kind"]:
             raise UserError(f"{out} holds the output of another script; choose another --out")
+        check_rubric_share(before, path)
         if changes := "; ".join(_changes(before, now, settings, carry_over(before))):
             raise UserError(f"{out} holds a different run: {changes}. Choose another --out")
 

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, lines, play, script, write
 
-from itersynth.episode import Question
+import itersynth
+from itersynth.episode import Episode, Message, Question, Turn
 from itersynth.files.card import locate
 from itersynth.files.errors import UserError
 from itersynth.run.episodes import read_episodes, to_record
@@ -57,6 +59,26 @@ def test_an_rl_run_carries_on():
     )
     after = lines("rdpo/metrics.jsonl")
     assert after[:1] == before and [row["step"] for row in after] == [1, 2]
+
+
+def test_a_run_with_a_thinned_rubric_is_not_changed_in_silence():
+    path = Path("rdpo/settings.json")
+    path.write_text(path.read_text().replace('rubric_share": 1.0', 'rubric_share": 0.25'))
+    with pytest.raises(UserError, match="--planner-rubric-share"):
+        test_an_rl_run_carries_on()
+    with pytest.raises(UserError, match="--planner-rubric-share"):
+        script("train_rdpo", "--config", str(path), "--out", "again")
+
+    # The upgrade step, as it is written.
+    step = re.search(r"```python\n(.*?)```", (ROOT / "CHANGELOG.md").read_text(), re.DOTALL)
+    exec(step[1], names := {})
+    planned = [Turn("planner", [Message("user", str(n))], rubric=1.0) for n in range(400)]
+    rewards = [names["sparse"](Episode(Question("q", "?"), correct=True), t) for t in planned]
+    assert set(rewards) == {1.0, 1.5} and rewards.count(1.5) == pytest.approx(100, abs=25)
+    small = dict(data="questions.jsonl", corpus="corpus.jsonl", batch_size=1, max_new_tokens=4)
+    model = "rdpo/checkpoints/step-1"
+    result = itersynth.run_rl(model=model, reward=names["sparse"], steps=1, eval_limit=0, **small)
+    assert [row["step"] for row in result.metrics] == [1]
 
 
 def test_a_rollout_resumes_and_its_cache_replays(monkeypatch):
