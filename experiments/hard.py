@@ -12,16 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 import itersynth
 from experiments.make_tiny import make_tokenizer
-from experiments.runs import AGENTS, RUNS
 from itersynth.files.card import CARD, TINY
 from itersynth.files.storage import read_json, write_json, write_lines
 from itersynth.world import SYNONYMS, Record, World
 
+RUNS = Path("runs/claims")
 START = Path(__file__).with_name("start")
+AGENTS = ("itersynth", "iterresearch", "react")
 
 WORLD = World(
     seed=2,
@@ -54,9 +56,9 @@ def twists(question: Record) -> int:
 
 
 def world_files() -> Path:
-    """corpus.jsonl, and the questions in easy, hard, validation and test.jsonl."""
+    """corpus.jsonl, and the questions in easy, hard, validation, test and easy-test.jsonl."""
     folder = RUNS / "world"
-    if (folder / "test.jsonl").exists():
+    if (folder / "easy-test.jsonl").exists():
         return folder
 
     corpus, train, test = WORLD.generate()
@@ -66,21 +68,22 @@ def world_files() -> Path:
     write_lines(folder / "hard.jsonl", hard)
     write_lines(folder / "validation.jsonl", held_out[:HELD_OUT])
     write_lines(folder / "test.jsonl", held_out[HELD_OUT : 2 * HELD_OUT])
+    write_lines(folder / "easy-test.jsonl", [q for q in test if twists(q) in EASY][:HELD_OUT])
     return folder
 
 
-def with_more_words(folder: Path) -> Path:
-    """The bundled model, with a token for each of the harder world's words."""
-    shutil.copytree(TINY, folder, dirs_exist_ok=True)
-    tokenizer = make_tokenizer(WORDS)
+def with_more_words(model: Path, words: list[str], folder: Path) -> Path:
+    """A copy with a token for each of `words`, of which those that it knows come first."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    tokenizer = make_tokenizer(words)
     write_json(folder / "tokenizer.json", json.loads(tokenizer.to_str()))
 
     size = tokenizer.get_vocab_size()
-    write_json(folder / "config.json", read_json(TINY / "config.json") | {"vocab_size": size})
-    card = read_json(TINY / CARD)
+    write_json(folder / "config.json", read_json(model / "config.json") | {"vocab_size": size})
+    card = read_json(model / CARD)
     write_json(folder / CARD, card | {"all": card["all"] | LIMITS})
 
-    weights = load_file(TINY / "model.safetensors")
+    weights = load_file(model / "model.safetensors")
     known = weights["model.embed_tokens.weight"]
     generator = torch.Generator().manual_seed(0)
     new = known.std() * torch.randn(size - len(known), known.shape[1], generator=generator)
@@ -92,22 +95,24 @@ def with_more_words(folder: Path) -> Path:
 def lessons(agent: str) -> Path:
     """The teacher's episodes on the easy questions."""
     world = world_files()
-    return itersynth.roll_out(
-        model="teacher",
-        agent=agent,
-        prompts="brief",
-        tools=["search"],
-        results=LIMITS["results"],
-        data=world / "easy.jsonl",
-        corpus=world / "corpus.jsonl",
-        out=RUNS / "teacher" / agent,
-    ).out
+    out = RUNS / "teacher" / agent
+    with FileLock(f"{out}.lock"):  # two seeds may want them at once
+        return itersynth.roll_out(
+            model="teacher",
+            agent=agent,
+            prompts="brief",
+            tools=["search"],
+            results=LIMITS["results"],
+            data=world / "easy.jsonl",
+            corpus=world / "corpus.jsonl",
+            out=out,
+        ).out
 
 
 def main() -> None:
     torch.set_num_threads(1)  # their number changes the rounding, and so the model
     taught = itersynth.run_sft(
-        model=with_more_words(RUNS / "more-words"),
+        model=with_more_words(TINY, WORDS, RUNS / "more-words"),
         data=[lessons(agent) for agent in AGENTS],
         optimizer="muon",
         lr=3e-3,

@@ -120,10 +120,9 @@ def make_tokenizer(more: Sequence[str] = ()) -> Tokenizer:
         " of",
         *more,
     ]
-    escaped = (
-        "".join(c if c.isalnum() else f"\\x{ord(c):02x}" for c in word)
-        for word in [*PLACES, *PHRASES]
-    )
+    # Plain words are split off by the pattern's letters. The rest must be named in it.
+    phrases = [*PLACES, *PHRASES, *(word for word in more if not word.strip().isalpha())]
+    escaped = ("".join(c if c.isalnum() else f"\\x{ord(c):02x}" for c in p) for p in phrases)
     pieces = pre_tokenizers.Split(Regex("|".join([*escaped, r" ?\p{L}+", r"[\s\S]"])), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     symbols = [

@@ -1,14 +1,16 @@
-"""Intervals, tables and plots for the experiments."""
+"""Intervals and plots for the experiments."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 
-Curves = Mapping[str, Sequence[Sequence[tuple[Any, float]]]]  # label → seed → points
+from experiments.scores import Scores
+
+# A figure that is not listed is a share, and is shown in per cent.
+DIGITS = {"tokens": 0, "rounds": 2, "malformed": 3}
 
 
 def t_95(seeds: int) -> float:
@@ -23,62 +25,48 @@ def half_width(values: Sequence[float]) -> float:
     return t_95(len(values)) * stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0
 
 
-def interval(values: Sequence[float], scale: float = 100, digits: int = 1) -> str:
-    """The mean over seeds, and half of its 95% interval."""
-    if len(values) < 2:
-        return "".join(f"{scale * value:.{digits}f}" for value in values) or "never"
-    return f"{scale * fmean(values):.{digits}f} ± {scale * half_width(values):.{digits}f}"
-
-
 def minus(a: Sequence[float], b: Sequence[float]) -> list[float]:
     """Differences paired by seed, which decides the order of the questions in both arms."""
     return [x - y for x, y in zip(a, b, strict=True)]
 
 
-def by_seed(
-    xs: Sequence[float], results: Sequence[Sequence[float]]
-) -> list[list[tuple[float, float]]]:
-    """From every seed's value at each x, to a curve for each seed."""
-    return [list(zip(xs, ys, strict=True)) for ys in zip(*results, strict=True)]
+def figure_of(key: str) -> str:
+    return key.partition(": ")[2] or "accuracy"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print(
-        "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]),
-        end="\n\n",
-        flush=True,
+def scaled(values: Sequence[float], figure: str) -> list[float]:
+    return [value if figure in DIGITS else 100 * value for value in values]
+
+
+def interval(values: Sequence[float], figure: str = "accuracy", sign: str = "") -> str:
+    """The mean over seeds, and half of its 95% interval."""
+    values = scaled(values, figure)
+    digits = DIGITS.get(figure, 1)
+    mean = f"{fmean(values):{sign},.{digits}f}".replace("-", "−")
+    return f"{mean} ± {half_width(values):,.{digits}f}" if len(values) > 1 else mean
+
+
+def plot(scores: Scores, figures: Sequence[str], path: Path) -> None:
+    """A panel for each figure. A dot is a seed, and a bar the 95% interval of their mean."""
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": ""})
+    arms = [key for key in scores if figure_of(key) == "accuracy"]
+    size = 1.5 + 3.6 * len(figures), 0.8 + 0.5 * len(arms)
+    page, axes = plt.subplots(
+        1, len(figures), figsize=size, sharey=True, squeeze=False, layout="constrained"
     )
 
+    for axis, figure in zip(axes[0], figures, strict=True):
+        for y, arm in enumerate(arms):
+            values = scores[arm if figure == "accuracy" else f"{arm}: {figure}"]
+            xs = scaled(values, figure)
+            axis.plot(xs, [y] * len(xs), "o", color=f"C{y}", alpha=0.35, markeredgewidth=0)
+            axis.errorbar(fmean(xs), y, xerr=half_width(xs), color="black", marker="|", capsize=3)
+            axis.text(fmean(xs), y - 0.2, interval(values, figure), ha="center", size=9)
 
-def plot(
-    name: str, x_label: str, panels: Mapping[str, Curves], levels: Mapping[str, float] | None = None
-) -> None:
-    """Each curve is a mean over seeds, with its 95% interval."""
-    plt.rcParams.update(
-        {
-            "svg.fonttype": "none",
-            "svg.hashsalt": "",
-            "axes.spines.top": False,
-            "axes.spines.right": False,
-        }
-    )
-    figure, axes = plt.subplots(
-        1, len(panels), figsize=(1 + 4.2 * len(panels), 3), squeeze=False, layout="constrained"
-    )
-    for axis, (y_label, curves) in zip(axes[0], panels.items(), strict=True):
-        for label, seeds in curves.items():
-            ys = [[y for _, y in points] for points in zip(*seeds, strict=True)]
-            xs = [x for x, _ in seeds[0]]
-            errors = [half_width(y) for y in ys]
-            axis.errorbar(
-                xs, [fmean(y) for y in ys], errors, marker="o", markersize=4, capsize=3, label=label
-            )
-        for label, level in (levels or {}).items():
-            axis.axhline(level, color="grey", linestyle=":", label=label)
-        axis.set(xlabel=x_label, ylabel=y_label)
-        if len(xs) > 1:
-            axis.legend(frameon=False)
-        else:
-            axis.margins(x=0.25)
-    Path("docs/img").mkdir(parents=True, exist_ok=True)
-    figure.savefig(f"docs/img/{name}.svg", metadata={"Date": None, "Creator": None})
+        axis.set_xlabel(figure if figure in DIGITS else f"{figure}, %")
+        axis.set_yticks(range(len(arms)), arms)
+        axis.set_ylim(len(arms) - 0.6, -0.6)
+        axis.margins(x=0.18)
+        axis.spines[["top", "right"]].set_visible(False)
+    page.savefig(path, metadata={"Date": None, "Creator": None})
+    plt.close(page)

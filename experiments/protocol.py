@@ -1,51 +1,55 @@
-"""What is compared on the harder world, and on which seeds. It was fixed before any of it ran.
+"""What is compared, and on which seeds. Each experiment was committed before it ran.
 
-    python -m experiments.protocol pilot|pools|judges|agents
-
-That runs whatever experiments/results lacks, JOBS (2) at a time. To repeat a score, delete it and
-the later ones of its arm, in both files.
-
-An arm takes a seed and a folder. It trains the start, and returns its figures on 1,000 held-out
-hard questions. The seed decides the order of the questions, which is the same in every arm.
+An experiment is a function of a seed, which returns each arm's held-out episodes. The seed decides
+the order of the training questions, which is the same in every arm. Runs are kept in runs/claims,
+so an arm that two experiments share is trained once.
 """
 
 import random
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import itersynth
-from experiments.hard import START, lessons, world_files
-from experiments.scores import Arm, Figures, fill
+from experiments import tight
+from experiments.hard import AGENTS, RUNS, START, lessons, world_files
+from experiments.scores import Arms, Experiment
 from itersynth.advantages import Algorithm, grpo
 from itersynth.episode import Episode, Turn
 from itersynth.rewards import composite, r_acc
+from itersynth.run.episodes import read_episodes
 
 STEPS = 24
 LR = 1.5e-4  # the bundled model's own; on the validation questions, `grpo` was as good at 4e-4
 SFT_STEPS = 250  # they take about as long as an `rdpo` run
 ALPHA = 0.5
 NOISE = 0.3  # the share of turns that the noisy judge scores at random
+BUDGETS = (600, 900, 1200)  # tokens for an episode
+POOLED = ("rdpo-mixed", "rdpo")
+# The rubric as RDPO gets it, but averaged over the episode: more supervision, and no better credit.
+GRPO_WITH_RUBRIC = Algorithm(composite, rule=grpo, rubric=True)
 
 
-def scored(model: Path, out: Path, split: str, agent: str = "itersynth") -> Figures:
+def folder(arm: str, seed: int) -> Path:
+    return RUNS / "arms" / arm / str(seed)
+
+
+def scored(model: Path, out: Path, split: str = "test", **how: Any) -> list[Episode]:
     """At temperature 0, so that the score of a model has no luck in it."""
     world = world_files()
-    summary = itersynth.evaluate(
+    return itersynth.evaluate(
         model=model,
-        agent=agent,
         data=world / f"{split}.jsonl",
         corpus=world / "corpus.jsonl",
         temperature=0,
         out=out / "scored",
-    ).summary
-    return Figures(summary["accuracy"], summary["prompt_tokens"] + summary["response_tokens"])
+        **how,
+    ).episodes
 
 
 def rl(
-    seed: int, out: Path, split: str = "test", agent: str = "itersynth", **method: Any
-) -> Figures:
+    arm: str, seed: int, split: str = "test", agent: str = "itersynth", **method: Any
+) -> list[Episode]:
     world = world_files()
     trained = itersynth.run_rl(
         model=START,
@@ -61,19 +65,20 @@ def rl(
         eval_limit=0,
         save_every=0,
         seed=seed,
-        out=out / "trained",
+        out=folder(arm, seed) / "trained",
         **method,
     )
-    return scored(trained.model, out, split, agent)
+    return scored(trained.model, folder(arm, seed), split, agent=agent)
 
 
-def more_sft(seed: int, out: Path) -> Figures:
+def more_sft(seed: int) -> list[Episode]:
     """On what the teacher does cover."""
+    out = folder("sft", seed)
     data = [lessons("itersynth")]
     trained = itersynth.run_sft(
         model=START, data=data, steps=SFT_STEPS, save_every=0, seed=seed, out=out / "trained"
     )
-    return scored(trained.model, out, "test")
+    return scored(trained.model, out)
 
 
 def noisy(episode: Episode, turn: Turn) -> float:
@@ -91,46 +96,109 @@ def kind(episode: Episode, turn: Turn) -> float:
     return r_acc(episode) + ALPHA * rubric
 
 
-# The rubric as RDPO gets it, but averaged over the episode: more supervision, and no better credit.
-GRPO_WITH_RUBRIC = Algorithm(composite, rule=grpo, rubric=True)
-POOLED = ("rdpo-mixed", "rdpo")
+def start(seed: int) -> Arms:
+    """Before any RL, on questions like the teacher's and on the hard ones."""
+    return {
+        f"{agent}, {name}": scored(START, folder(f"start {agent} {name}", seed), split, agent=agent)
+        for name, split in {"easy": "easy-test", "hard": "test"}.items()
+        for agent in AGENTS
+    }
 
-EXPERIMENTS: dict[str, dict[str, Arm]] = {
-    # It only measures the spread, on other seeds and questions, to fix the number of seeds.
-    "pilot": {a: partial(rl, split="validation", algorithm=a) for a in ("grpo", *POOLED)},
-    # 1. Do role pools beat GRPO, and one mixed pool?
-    "pools": {
-        "grpo": partial(rl, algorithm="grpo"),
-        "grpo-rubric": partial(rl, algorithm=GRPO_WITH_RUBRIC),
-        **{a: partial(rl, algorithm=a) for a in POOLED},
-        "sft": more_sft,
-    },
-    # 2. Does a worse judge change that? The same seeds in `pools` are the control.
-    "judges": {
-        f"{a} {judge.__name__}": partial(rl, algorithm=a, reward=judge)
-        for judge in (noisy, kind)
-        for a in POOLED
-    },
-    # 3. Do two roles beat one, and ReAct? IterSynth's arm is `grpo` in `pools`.
-    "agents": {a: partial(rl, algorithm="grpo", agent=a) for a in ("iterresearch", "react")},
+
+def pilot(seed: int) -> Arms:
+    """It only measures the spread, on other seeds and questions, to fix the number of seeds."""
+    return {a: rl(a, seed, "validation", algorithm=a) for a in ("grpo", *POOLED)}
+
+
+def pools(seed: int) -> Arms:
+    """Do role pools beat GRPO, and one mixed pool?"""
+    return {
+        "grpo": rl("grpo", seed, algorithm="grpo"),
+        "grpo-rubric": rl("grpo-rubric", seed, algorithm=GRPO_WITH_RUBRIC),
+        **{a: rl(a, seed, algorithm=a) for a in POOLED},
+        "sft": more_sft(seed),
+    }
+
+
+def judges(seed: int) -> Arms:
+    """Does a worse judge change that? The same seeds in `pools` are the control."""
+    arms = {f"{a}, {judge.__name__}": (a, judge) for judge in (noisy, kind) for a in POOLED}
+    return {arm: rl(arm, seed, algorithm=a, reward=judge) for arm, (a, judge) in arms.items()}
+
+
+def agents(seed: int) -> Arms:
+    """Do two roles beat one, and ReAct? All are trained by `grpo`."""
+    arms = {"itersynth": "grpo", "iterresearch": "iterresearch", "react": "react"}
+    return {agent: rl(arm, seed, agent=agent, algorithm="grpo") for agent, arm in arms.items()}
+
+
+def recall(seed: int) -> Arms:
+    """Does it help to get back what a tight summary dropped? See tight.py."""
+    out = folder("tight", seed)
+    model = tight.taught(seed, out)
+    return {way: tight.scored(model, way, out / way) for way in tight.WAYS}
+
+
+def swap(seed: int) -> Arms:
+    """Which role did RDPO improve? The start takes one role back."""
+    arms = {"rdpo": rl("rdpo", seed, algorithm="rdpo")}
+    model = folder("rdpo", seed) / "trained/final"
+    for role in ("synthesizer", "planner"):
+        swapped: dict[str, Any] = {f"{role}_model": START}
+        arms[f"cold {role}"] = scored(model, folder(f"cold {role}", seed), **swapped)
+    return arms
+
+
+def discount(seed: int) -> Arms:
+    """Does EAPO's discount save rounds? It differs from `gspo` in nothing else."""
+    return {a: rl(a, seed, agent="iterresearch", algorithm=a) for a in ("gspo", "eapo")}
+
+
+def default(seed: int) -> Arms:
+    """The job with no flags, which is on the easy world."""
+    out = itersynth.run_rl(seed=seed, out=folder("default", seed)).out
+    return {f"step {n}": list(read_episodes(out / f"held-out/step-{n}.jsonl")) for n in (0, 25, 50)}
+
+
+def tokens(episode: Episode) -> float:
+    """A prompt counts whole each time, even where a KV cache would reuse it."""
+    return sum(turn.prompt_tokens + turn.response_tokens for turn in episode.turns)
+
+
+def right_within(budget: int, episode: Episode) -> float:
+    return bool(episode.correct) and tokens(episode) <= budget
+
+
+def rounds(episode: Episode) -> float:
+    return episode.rounds
+
+
+def malformed(episode: Episode) -> float:
+    return sum(turn.malformed + turn.retries for turn in episode.turns)
+
+
+def overlooks_a_miss(episode: Episode) -> float:
+    """Whether a search found that nothing is on file, and the next summary does not say so."""
+    for plan, synthesis in zip(episode.turns[::2], episode.turns[1::2], strict=False):
+        missed = "is on file" in plan.observation.partition("\n")[0]
+        if missed and not (synthesis.summary or "").endswith("not found by search."):
+            return True
+    return False
+
+
+TOKENS = {"tokens": tokens}
+WITHIN = {f"right within {budget}": partial(right_within, budget) for budget in BUDGETS}
+
+EXPERIMENTS = {
+    "start": Experiment(start, range(1), 3),  # nothing in it is drawn at random
+    "pilot": Experiment(pilot, range(101, 105), 15),
+    # In the pilot, both paired differences had a deviation of 1.4 points. With 16 seeds, an
+    # interval stays within ±1 point up to a deviation of 1.9.
+    "pools": Experiment(pools, range(1, 17), 90, {"overlooks a miss": overlooks_a_miss}),
+    "judges": Experiment(judges, range(1, 13), 60),
+    "agents": Experiment(agents, range(1, 9), 25, TOKENS | WITHIN),
+    "recall": Experiment(recall, range(1, 5), 15, TOKENS),
+    "swap": Experiment(swap, range(1, 7), 12),
+    "discount": Experiment(discount, range(1, 7), 10, {"rounds": rounds}),
+    "default": Experiment(default, range(4), 8, {"malformed": malformed}),
 }
-
-# In the pilot, both paired differences had a deviation of 1.4 points. With 16 seeds, an interval
-# stays within ±1 point up to a deviation of 1.9.
-SEEDS = {
-    "pilot": range(101, 105),
-    "pools": range(1, 17),
-    "judges": range(1, 13),
-    "agents": range(1, 9),
-}
-
-
-def main() -> None:
-    if not sys.argv[1:] or set(sys.argv[1:]) - SEEDS.keys():
-        sys.exit(__doc__)
-    for name in sys.argv[1:]:
-        fill(name, EXPERIMENTS[name], SEEDS[name])
-
-
-if __name__ == "__main__":
-    main()
