@@ -134,9 +134,7 @@ def agents(seed: int) -> Arms:
 
 def recall(seed: int) -> Arms:
     """Does it help to get back what a tight summary dropped? See tight.py."""
-    out = folder("tight", seed)
-    model = tight.taught(seed, out)
-    return {way: tight.scored(model, way, out / way) for way in tight.WAYS}
+    return {way: tight.taught(way, seed, folder(way, seed)) for way in tight.WAYS}
 
 
 def swap(seed: int) -> Arms:
@@ -197,7 +195,7 @@ EXPERIMENTS = {
     "pools": Experiment(pools, range(1, 17), 90, {"overlooks a miss": overlooks_a_miss}),
     "judges": Experiment(judges, range(1, 13), 60),
     "agents": Experiment(agents, range(1, 9), 25, TOKENS | WITHIN),
-    "recall": Experiment(recall, range(1, 5), 15, TOKENS),
+    "recall": Experiment(recall, range(1, 7), 45, TOKENS),
     "swap": Experiment(swap, range(1, 7), 12),
     "discount": Experiment(discount, range(1, 7), 10, {"rounds": rounds}),
     "default": Experiment(default, range(4), 8, {"malformed": malformed}),

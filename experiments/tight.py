@@ -6,11 +6,10 @@ The last search needs the end of both chains. There are three ways to have them:
     recall        the same summary; the dropped end comes from examples/recall.py
     choose        the summary holds on to the first chain's end, so nothing needed is dropped
 
-SFT teaches one model all three, and a word in its prompt says which. So they share their weights.
+SFT teaches the start each way, on the same questions and for as many steps.
 """
 
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +17,23 @@ from filelock import FileLock
 
 import itersynth
 from examples.recall import recall, with_recall
-from experiments.hard import LIMITS, RUNS, START, WORDS, WORLD, with_more_words
+from experiments.hard import LIMITS, RUNS, START, WORDS, with_more_words
 from itersynth.agents import Player
 from itersynth.episode import Action, Episode, Message, Turn
 from itersynth.matching import shows
 from itersynth.parsing import render_action
 from itersynth.policy import estimate_tokens
-from itersynth.prompts import BRIEF
+from itersynth.world import World
 
-JOINS = replace(
-    WORLD, min_hops=4, max_hops=6, synonyms=0.0, replaced=0.0, joins=1.0, train=3000, test=1000
-)
-HELD_OUT = 500  # of the test questions; the others were for choosing SFT_STEPS
-SFT_STEPS = 700
+JOINS = World(seed=2, people=1152, min_hops=4, max_hops=6, joins=1.0, train=4000, test=1000)
+HELD_OUT = 500  # of the test questions. On the others, `choose` alone decided JOINS and SFT_STEPS.
+SFT_STEPS = 600
 TIGHT = 24  # tokens in a reply: two facts fit, and three don't
-CALL = ['<tool_call>{"name": "recall", "arguments": {"query": "', '"}}</tool_call>']
-NEW_WORDS = [*CALL, "For", "Plan, or recall.", "Choose."]
-
-WAYS: dict[str, dict[str, Any]] = {
-    "search again": dict(tools=["search"], prompts=BRIEF),
-    "recall": dict(tools=["search", recall], prompts=BRIEF | {"planner": "Plan, or recall."}),
-    "choose": dict(tools=["search"], prompts=BRIEF | {"synthesizer": "Choose."}),
+NEW_WORDS = ['<tool_call>{"name": "recall", "arguments": {"query": "', '"}}</tool_call>', "For"]
+WAYS: dict[str, list[Any]] = {  # and the tools of each
+    "search again": ["search"],
+    "recall": ["search", recall],
+    "choose": ["search"],
 }
 
 
@@ -93,7 +88,9 @@ class TightTeacher:
 def play(way: str, split: str, **settings: Any) -> itersynth.Result:
     corpus, train, test = JOINS.generate()
     splits = {"train": train, "validation": test[HELD_OUT:], "test": test[:HELD_OUT]}
-    return itersynth.evaluate(data=splits[split], corpus=corpus, **WAYS[way], **settings)
+    return itersynth.evaluate(
+        data=splits[split], corpus=corpus, tools=WAYS[way], results=3, max_rounds=8, **settings
+    )
 
 
 def lessons(way: str) -> itersynth.Result:
@@ -104,13 +101,13 @@ def lessons(way: str) -> itersynth.Result:
 
     out = RUNS / "teacher" / way
     with FileLock(f"{out}.lock"):  # two seeds may want them at once
-        return play(way, "train", model="teacher", agent=teach, out=out, **LIMITS)
+        return play(way, "train", model="teacher", agent=teach, prompts="brief", out=out)
 
 
-def taught(seed: int, out: Path) -> Path:
-    return itersynth.run_sft(
+def taught(way: str, seed: int, out: Path, split: str = "test") -> list[Episode]:
+    trained = itersynth.run_sft(
         model=with_more_words(START, [*WORDS, *NEW_WORDS], out / "start"),
-        data=[lessons(way).out for way in WAYS],
+        data=[lessons(way).out],
         optimizer="muon",
         lr=3e-3,
         batch_size=12,
@@ -118,9 +115,6 @@ def taught(seed: int, out: Path) -> Path:
         save_every=0,
         seed=seed,
         out=out / "trained",
-    ).model
-
-
-def scored(model: Path, way: str, out: Path, split: str = "test") -> list[Episode]:
-    settings = dict(model=model, agent=with_recall, max_new_tokens=TIGHT, temperature=0, out=out)
-    return play(way, split, **settings).episodes
+    )
+    settings = dict(model=trained.model, agent=with_recall, max_new_tokens=TIGHT, temperature=0)
+    return play(way, split, out=out / "scored", **settings).episodes

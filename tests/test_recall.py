@@ -86,7 +86,7 @@ def test_the_teacher_of_tight_summaries(way, after_both_chains, correct, tmp_pat
     async def gold(query):
         return [{"title": "Page", "text": hop.answer} for hop in JOIN.hops if hop.query == query]
 
-    tools = tuple(tight.WAYS[way]["tools"])
+    tools = tuple(tight.WAYS[way])
     episode = play([], JOIN, agent=teach, tools=tools, search=gold, max_rounds=8)
     asked = [
         "".join(t.action.arguments["query"]).split()[0] for t in episode.turns if t.observation
