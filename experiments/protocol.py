@@ -96,6 +96,23 @@ def kind(episode: Episode, turn: Turn) -> float:
     return r_acc(episode) + ALPHA * rubric
 
 
+def overlooking(episode: Episode) -> list[Turn]:
+    """The summaries that follow a search with nothing on file, and do not say so."""
+    found = []
+    for plan, synthesis in zip(episode.turns[::2], episode.turns[1::2], strict=False):
+        missed = "is on file" in plan.observation.partition("\n")[0]
+        if missed and not (synthesis.summary or "").endswith("not found by search."):
+            found.append(synthesis)
+    return found
+
+
+def watchful(episode: Episode, turn: Turn) -> float:
+    """The composite reward, from a judge that gives such a summary −1."""
+    assert turn.rubric is not None
+    rubric = -1 if any(turn is other for other in overlooking(episode)) else turn.rubric
+    return r_acc(episode) + ALPHA * rubric
+
+
 def start(seed: int) -> Arms:
     """Before any RL, on questions like the teacher's and on the hard ones."""
     return {
@@ -117,6 +134,14 @@ def pools(seed: int) -> Arms:
         "grpo-rubric": rl("grpo-rubric", seed, algorithm=GRPO_WITH_RUBRIC),
         **{a: rl(a, seed, algorithm=a) for a in POOLED},
         "sft": more_sft(seed),
+    }
+
+
+def rubric(seed: int) -> Arms:
+    """Is the rubric's blind spot why `rdpo` lost? This was designed after `pools` had run."""
+    return {
+        "grpo": rl("grpo", seed, algorithm="grpo"),
+        "rdpo, watchful": rl("rdpo, watchful", seed, algorithm="rdpo", reward=watchful),
     }
 
 
@@ -176,15 +201,11 @@ def malformed(episode: Episode) -> float:
 
 
 def overlooks_a_miss(episode: Episode) -> float:
-    """Whether a search found that nothing is on file, and the next summary does not say so."""
-    for plan, synthesis in zip(episode.turns[::2], episode.turns[1::2], strict=False):
-        missed = "is on file" in plan.observation.partition("\n")[0]
-        if missed and not (synthesis.summary or "").endswith("not found by search."):
-            return True
-    return False
+    return bool(overlooking(episode))
 
 
 TOKENS = {"tokens": tokens}
+OVERLOOKS = {"overlooks a miss": overlooks_a_miss}
 WITHIN = {f"right within {budget}": partial(right_within, budget) for budget in BUDGETS}
 
 EXPERIMENTS = {
@@ -192,11 +213,12 @@ EXPERIMENTS = {
     "pilot": Experiment(pilot, range(101, 105), 15),
     # In the pilot, both paired differences had a deviation of 1.4 points. With 16 seeds, an
     # interval stays within ±1 point up to a deviation of 1.9.
-    "pools": Experiment(pools, range(1, 17), 90, {"overlooks a miss": overlooks_a_miss}),
-    "judges": Experiment(judges, range(1, 13), 60),
+    "pools": Experiment(pools, range(1, 17), 90, OVERLOOKS),
+    "rubric": Experiment(rubric, range(1, 7), 20, OVERLOOKS),
+    "judges": Experiment(judges, range(1, 13), 80),
     "agents": Experiment(agents, range(1, 9), 25, TOKENS | WITHIN),
     "recall": Experiment(recall, range(1, 7), 45, TOKENS),
-    "swap": Experiment(swap, range(1, 7), 12),
+    "swap": Experiment(swap, range(1, 7), 15),
     "discount": Experiment(discount, range(1, 7), 10, {"rounds": rounds}),
     "default": Experiment(default, range(4), 8, {"malformed": malformed}),
 }

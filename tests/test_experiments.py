@@ -10,7 +10,7 @@ from helpers import ROOT, call, play
 from experiments import scores
 from experiments.claims import PANELS, claims_table
 from experiments.plots import figure_of, interval, minus, t_95
-from experiments.protocol import EXPERIMENTS, kind, noisy, overlooks_a_miss, right_within
+from experiments.protocol import EXPERIMENTS, kind, noisy, overlooks_a_miss, right_within, watchful
 from experiments.scores import Experiment, fill, read_scores
 from itersynth.episode import Episode, Hop, Question, Turn
 from itersynth.files.storage import read_json
@@ -121,3 +121,8 @@ def test_the_rule_rubric_is_blind_to_a_namesakes_fact_as_the_docs_say():
 
     assert [overlooks_a_miss(episode) for episode in episodes] == [False, True]
     assert episodes[0].turns[1].rubric == episodes[1].turns[1].rubric
+
+    # The watchful judge differs from it in that one turn.
+    changed = [[watchful(e, turn) != 0.5 * turn.rubric for turn in e.turns] for e in episodes]
+    assert changed == [[False, False, False], [False, True, False]]
+    assert watchful(episodes[1], episodes[1].turns[1]) == 0.5 * -1
