@@ -85,7 +85,7 @@ def one_rank_of_eight(folder: Path, length: int) -> None:
     trainer = Trainer(TrainFlags(model=str(folder), dtype="bfloat16"), ranks, "grpo")
     turns = [
         Sample(_text(length - length // 4), _text(length // 4), 1.0, [-10.0] * (length // 4))
-        for _ in range(16)
+        for _ in range(2)  # the second pass runs beside the gradients of the first
     ]
 
     def report(phase: str) -> None:

@@ -9,6 +9,7 @@ Shapes: T tokens, C hidden size, H query heads, G key/value heads, D head size.
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -68,6 +69,7 @@ class Fast:
 def fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """On the fast path, compile a run of elementwise operations into one kernel."""
     compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
+    warnings.filterwarnings("ignore", r"\s*Online softmax")  # the compiler's note on its own choice
 
     @functools.wraps(function)
     def call(x: Tensor, *rest: Any) -> Tensor:

@@ -194,7 +194,8 @@ def test_an_update_too_small_for_bfloat16_reaches_the_sampler(checkpoint):
     x = torch.randn(50000, W.shape[1], device=W.device).bfloat16()
     true = x.double() @ update.T
     seen = projection(x).double() - x.double() @ W.T
-    assert (seen * true).sum() / true.square().sum() == pytest.approx(1, abs=0.05)
+    share = (seen * true).sum() / true.square().sum()
+    assert share.item() == pytest.approx(1, abs=0.05)
 
 
 @pytest.fixture(scope="module")

@@ -99,7 +99,8 @@ def test_raw_gradients_equal_a_naive_reference(models, tmp_path, ranks):
             for name, gradient in ours.items():
                 expected = expected_gradient(theirs, name, model)
                 case = folder.name, loss, kl, count, name
-                assert (gradient - expected).norm() < 1e-4 * expected.norm(), case
+                # A gradient that nearly cancels out keeps the rounding errors of its terms.
+                assert (gradient - expected).norm() < 1e-4 * expected.norm() + 1e-6, case
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -200,7 +201,7 @@ def test_a_learning_rate_of_1e_6_moves_weights_under_bfloat16(checkpoint):
     before = whole(trainer)
     trainer.update([samples(9, "grpo")], 1e-6)
     moved = (whole(trainer) - before)[(before.abs() - 0.02).abs() < 0.005].abs()
-    assert moved.median() == pytest.approx(1e-6, rel=0.05)
+    assert moved.median().item() == pytest.approx(1e-6, rel=0.05)
     assert {v.dtype for state in trainer.optimizers[0].state.values() for v in state.values()} == {
         torch.float32
     }
