@@ -220,5 +220,5 @@ EXPERIMENTS = {
     "recall": Experiment(recall, range(1, 7), 45, TOKENS),
     "swap": Experiment(swap, range(1, 7), 15),
     "discount": Experiment(discount, range(1, 7), 10, {"rounds": rounds}),
-    "default": Experiment(default, range(4), 8, {"malformed": malformed}),
+    "default": Experiment(default, range(4), 10, {"malformed": malformed}),
 }
