@@ -217,7 +217,7 @@ EXPERIMENTS = {
     "rubric": Experiment(rubric, range(1, 7), 20, OVERLOOKS),
     "judges": Experiment(judges, range(1, 13), 80),
     "agents": Experiment(agents, range(1, 9), 25, TOKENS | WITHIN),
-    "recall": Experiment(recall, range(1, 7), 45, TOKENS),
+    "recall": Experiment(recall, range(1, 7), 75, TOKENS),
     "swap": Experiment(swap, range(1, 7), 15),
     "discount": Experiment(discount, range(1, 7), 10, {"rounds": rounds}),
     "default": Experiment(default, range(4), 10, {"malformed": malformed}),
