@@ -31,7 +31,7 @@ CLAIMS = [
     Claim("RDPO beats GRPO", "+1.8", "pools", "rdpo", "grpo"),
     Claim("… that has the same rubric", "", "pools", "rdpo", "grpo-rubric"),
     Claim("… and more SFT", "", "pools", "rdpo", "sft"),
-    Claim("… and GRPO, if the rubric sees more", "", "rubric", "rdpo, watchful", "grpo"),
+    Claim("… and GRPO, with a mended rubric", "", "rubric", "rdpo, watchful", "grpo"),
     Claim("Role pools beat one mixed pool", "+3.5", "pools", "rdpo", "rdpo-mixed"),
     Claim("… with a noisy judge", "", "judges", "rdpo, noisy", "rdpo-mixed, noisy"),
     Claim("… with one that is kind to summaries", "", "judges", "rdpo, kind", "rdpo-mixed, kind"),
